@@ -1,0 +1,95 @@
+"""The balance losses over a pool of tokens, and the orthogonal loss."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from moe_jax.routing.config import RouterConfig
+
+
+class Pool(NamedTuple):
+    """Sums over a set of real tokens, before any drop."""
+
+    tokens: Int[Array, "*pools"]
+    counts: Int[Array, "*pools experts"]
+    group_hits: Int[Array, "*pools groups"]
+    """Tokens with at least one expert in the group."""
+    probabilities: Float[Array, "*pools experts"]
+
+
+class RouterTotals(NamedTuple):
+    """A whole optimizer step's counts, which make micro-batch losses add up to the step's."""
+
+    tokens: Int[Array, "*layers"]
+    documents: Int[Array, "*layers"]
+    pool: Pool | None = None
+    """Needed only by a balance loss of scope "batch" or "all_layers"."""
+
+
+def count_experts(
+    experts: Int[Array, "batch seq k"], num_experts: int, pool: Array | int = 0, pools: int = 1
+) -> Int[Array, "pools experts"]:
+    cells = jnp.where(experts >= 0, jnp.asarray(pool)[..., None] * num_experts + experts, -1)
+    counts = jnp.zeros(pools * num_experts, jnp.int32)
+    counts = counts.at[cells.ravel()].add(1, mode="drop", wrap_negative_indices=False)
+    return counts.reshape(pools, num_experts)
+
+
+def sum_pools(
+    config: RouterConfig,
+    experts: Int[Array, "batch seq k"],
+    probabilities: Float[Array, "batch seq experts"],
+    real: Array,
+    document_start: Int[Array, "batch seq"] | None,
+) -> Pool:
+    """One pool per row; or, with `document_start`, one per token, most of them empty."""
+    rows, length = real.shape
+    pool, pools = jnp.arange(rows)[:, None], rows
+    if document_start is not None:
+        pool, pools = pool * length + document_start, rows * length
+
+    def total(values: Array) -> Array:
+        if document_start is None:
+            return values.sum(1, dtype=values.dtype)
+        return jax.ops.segment_sum(values.reshape(pools, *values.shape[2:]), pool.ravel(), pools)
+
+    experts = experts[..., :1] if config.count_first_choice_only else experts
+    groups = config.groups.count if config.groups else 1
+    hits = ((experts // (config.total_experts // groups))[..., None] == jnp.arange(groups)).any(2)
+    return Pool(
+        total(real.astype(jnp.int32)),
+        count_experts(experts, config.total_experts, pool, pools),
+        total(hits.astype(jnp.int32)),
+        total(jnp.where(real[..., None], probabilities, 0)),
+    )
+
+
+def balance_losses(config: RouterConfig, pool: Pool) -> Float[Array, "*pools 3"]:
+    """The expert, device and communication losses of DeepSeek-V2 (arXiv:2405.04434)."""
+    tokens = jnp.maximum(pool.tokens, 1)[..., None]
+    choices = 1 if config.count_first_choice_only else config.top_k
+    load = pool.counts / tokens * (config.total_experts / choices)
+    probability = pool.probabilities / tokens
+
+    groups, kept = (config.groups.count, config.groups.keep) if config.groups else (1, 1)
+    by_group = (*load.shape[:-1], groups, -1)
+    group_probability = probability.reshape(by_group).sum(-1)
+    return jnp.stack(
+        [
+            (load * probability).sum(-1),
+            (load.reshape(by_group).mean(-1) * group_probability).sum(-1),
+            (pool.group_hits / tokens * (groups / kept) * group_probability).sum(-1),
+        ],
+        axis=-1,
+    )
+
+
+def orthogonal_loss(kernel: Float[Array, "d_model experts"]) -> Float[Array, ""]:
+    """How far the router's columns, scaled to unit length, are from orthogonal."""
+    kernel = jnp.asarray(kernel, jnp.float32)
+    unit = kernel * lax.rsqrt(jnp.maximum(jnp.sum(kernel**2, axis=0), 1e-24))
+    gram = jnp.matmul(unit.T, unit, precision=lax.Precision.HIGHEST)
+    return jnp.mean((gram - jnp.eye(len(gram), dtype=gram.dtype)) ** 2)

@@ -1,0 +1,151 @@
+"""`route`: score, select, weigh, apply capacity, and sum what the losses need."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax.documents import Documents, find_documents
+from moe_jax.errors import require_shape
+from moe_jax.routing.assignment import Routing
+from moe_jax.routing.capacity import survivors
+from moe_jax.routing.checks import check_inputs
+from moe_jax.routing.config import RouterConfig
+from moe_jax.routing.losses import balance_losses, count_experts, orthogonal_loss, sum_pools
+from moe_jax.routing.quantile import observe_quantiles
+from moe_jax.routing.scores import SIGNED_SCORES, normalize
+from moe_jax.routing.selection import Candidates
+from moe_jax.routing.sparsemixer import sparsemixer
+from moe_jax.routing.stats import RouterStats
+
+
+def route(
+    logits: Float[ArrayLike, "batch seq experts"],
+    config: RouterConfig,
+    *,
+    bias: Float[ArrayLike, " experts"] | None = None,
+    token_ids: Int[ArrayLike, "batch seq"] | None = None,
+    hash_table: Int[ArrayLike, "vocab k"] | None = None,
+    segment_ids: Int[ArrayLike, "batch seq"] | None = None,
+    replay: Int[ArrayLike, "batch seq k"] | None = None,
+    kernel: Float[ArrayLike, "d_model experts"] | None = None,
+    key: Array | None = None,
+    train: bool = True,
+) -> tuple[Routing, RouterStats]:
+    """Chooses and weighs each token's experts.
+
+    Args:
+        bias: added to the keys of a top-k. It changes the choice, never the weights.
+        token_ids, hash_table: for `select="hash"`. The default table is `(id + j) % experts`.
+        segment_ids: 0 marks padding, which takes no expert and enters no sum.
+        replay: experts to take instead of selecting. Their weights come from `logits`.
+        kernel: the router's matrix, for the orthogonal loss.
+        key: one key, or one per row. Needed only in training, by a router that draws noise.
+    """
+    given = logits, bias, token_ids, hash_table, segment_ids, replay, kernel
+    arrays = [None if value is None else jnp.asarray(value) for value in given]
+    check_inputs(config, *arrays)
+    return _route(config, train, key, *arrays)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _route(
+    config: RouterConfig,
+    train: bool,
+    key: Array | None,
+    logits: Array,
+    bias: Array | None,
+    token_ids: Array | None,
+    hash_table: Array | None,
+    segment_ids: Array | None,
+    replay: Array | None,
+    kernel: Array | None,
+) -> tuple[Routing, RouterStats]:
+    documents = find_documents(segment_ids, logits.shape[:2])
+    real = documents.real
+    logits = jnp.where(real[..., None], logits, 0).astype(jnp.promote_types(logits.dtype, "f4"))
+    scores = config.score_function(logits)
+    require_shape("the score function's result", scores, logits.shape)
+    token_ids, hash_table, replay = jax.tree.map(
+        lambda ids: ids.astype(jnp.int32), (token_ids, hash_table, replay)
+    )
+    candidates = Candidates(config, logits, scores, real, bias, token_ids, hash_table, key, train)
+
+    selected, weights = _select(candidates, replay)
+    if config.normalize:
+        weights = normalize(weights)
+
+    experts, slots, priority = selected, None, None
+    if config.capacity:
+        slots = config.capacity.slots(selected.size, config.total_experts, train)
+        priority = config.capacity.priority
+        kept = survivors(selected, weights, slots, priority, real=real, key=key, train=train)
+        experts, weights = jnp.where(kept, selected, -1), jnp.where(kept, weights, 0)
+    if config.normalize_after_drop:
+        weights = normalize(weights)
+
+    weights *= config.scale
+    routing = Routing(experts, weights, config.total_experts, slots, priority == "choice")
+    packed = segment_ids is not None
+    return routing, _measure(candidates, documents, packed, selected, experts, kernel)
+
+
+def _select(candidates: Candidates, replay: Array | None) -> tuple[Array, Array]:
+    config = candidates.config
+    chosen: Any = replay
+    if replay is None:
+        chosen = config.select_function(candidates)
+    elif config.select == "sparsemixer":
+        chosen = sparsemixer(candidates.logits, replay=replay)
+    experts, weights = chosen if isinstance(chosen, tuple) else (chosen, None)
+    require_shape("the selected experts", experts, (*candidates.real.shape, config.top_k))
+
+    valid = candidates.real[..., None] & (experts >= 0) & (experts < config.total_experts)
+    if weights is None:
+        weights = jnp.take_along_axis(candidates.scores, experts, axis=-1, mode="clip")
+    return jnp.where(valid, experts, -1).astype(jnp.int32), jnp.where(valid, weights, 0)
+
+
+def _measure(
+    candidates: Candidates,
+    documents: Documents,
+    packed: bool,
+    selected: Array,
+    kept: Array,
+    kernel: Array | None,
+) -> RouterStats:
+    config, logits, real = candidates.config, candidates.logits, candidates.real
+    if config.score in ("softmax", *SIGNED_SCORES):  # Signed scores are no distribution.
+        probabilities = jax.nn.softmax(logits)
+    else:
+        probabilities = normalize(candidates.scores)
+
+    by_document = config.loss_scope == "sequence"
+    start = documents.start if by_document and packed else None
+    pools = sum_pools(config, selected, probabilities, real, start)
+    pool = jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), pools)
+    if by_document:
+        balance_sums = balance_losses(config, pools).sum(0)
+    else:
+        balance_sums = balance_losses(config, pool) * pool.tokens
+
+    entropy = jax.scipy.special.entr(lax.stop_gradient(probabilities)).sum(-1)
+    orthogonal = orthogonal_loss(kernel) if config.orthogonal_loss and kernel is not None else 0.0
+    return RouterStats(
+        counts=count_experts(selected, config.total_experts)[0],
+        dropped=jnp.sum(selected != kept),
+        documents=documents.is_first.sum(),
+        pool=pool,
+        balance_sums=balance_sums,
+        z_sum=jnp.sum(jax.nn.logsumexp(logits, axis=-1) ** 2, where=real),
+        orthogonal_sum=pool.tokens.astype(jnp.float32) * orthogonal,
+        entropy_sum=jnp.sum(entropy, where=real),
+        quantiles=observe_quantiles(candidates),
+        config=config,
+    )
+
+
