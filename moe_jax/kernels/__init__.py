@@ -1,0 +1,1 @@
+"""The heavy operations, each with a plain reference and its own backward pass."""

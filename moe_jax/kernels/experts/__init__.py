@@ -1,0 +1,6 @@
+"""The expert operation: each token through the experts it chose, weighted and summed."""
+
+from moe_jax.kernels.experts.api import apply_experts
+from moe_jax.kernels.experts.mlp import ExpertMatrices, SwiGLU
+
+__all__ = ["ExpertMatrices", "SwiGLU", "apply_experts"]

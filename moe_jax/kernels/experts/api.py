@@ -1,0 +1,95 @@
+"""The public function, and its choice of back end."""
+
+from functools import partial
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from moe_jax.errors import require, require_choice, require_shape
+from moe_jax.kernels.common import Implementation
+from moe_jax.kernels.experts import cpu, grouped, reference
+from moe_jax.kernels.experts.mlp import Activation, ExpertMatrices, SwiGLU
+from moe_jax.kernels.experts.xla import BatchedProducts
+
+
+@partial(jax.jit, static_argnames=("activation", "implementation"))
+def apply_experts(
+    x: Float[Array, "tokens d_model"],
+    experts: Int[Array, "tokens k"],
+    weights: Float[Array, "tokens k"],
+    matrices: ExpertMatrices,
+    *,
+    activation: Activation = SwiGLU(),  # noqa: B008 (frozen)
+    implementation: Implementation | None = None,
+) -> Float[Array, "tokens d_model"]:
+    """`y[t] = sum_j weights[t, j] * expert[experts[t, j]](x[t])`; no token is dropped.
+
+    An id that names no expert, such as -1, adds nothing and costs no matrix work. Products
+    run in `x.dtype` and accumulate in float32; the matrices may be stored in another dtype.
+    An `implementation` asked for by name runs or raises; None picks one for the device.
+    """
+    require_choice("implementation", implementation, (*get_args(Implementation), None))
+    _check_shapes(x, experts, weights, matrices)
+    if not experts.size:
+        return jnp.zeros_like(x)
+    operands = x, experts.astype(jnp.int32), weights.astype(jnp.float32), matrices
+    if implementation == "reference":
+        return reference.apply_experts(*operands, activation)
+
+    device = _device_class()
+    kernel: grouped.GroupedMatmul = BatchedProducts()
+    if (wanted := implementation or device) in ("gpu", "tpu"):
+        pallas = _pallas_kernel(wanted)
+        obstacle = pallas.obstacle(x.dtype, *matrices.gate.shape[1:])
+        if experts.size * max(matrices.gate.shape[1:]) >= 2**31:
+            obstacle = "its sorted rows would pass 2**31 elements"
+        if implementation:
+            require(not obstacle, f"implementation={implementation!r} cannot run: {obstacle}")
+            return grouped.apply_experts(*operands, activation, pallas)
+        kernel = kernel if obstacle else pallas
+
+    if device == "cpu":
+        return cpu.apply_experts(*operands, activation)
+    # A host with an accelerator may still place this call on its CPU.
+    return lax.platform_dependent(
+        *operands,
+        cpu=lambda *operands: cpu.apply_experts(*operands, activation),
+        default=lambda *operands: grouped.apply_experts(*operands, activation, kernel),
+    )
+
+
+def _check_shapes(x: Array, experts: Array, weights: Array, matrices: ExpertMatrices) -> None:
+    require(x.ndim == 2, f"x must be [tokens, d_model], got {x.shape}")
+    require(jnp.issubdtype(x.dtype, jnp.floating), f"x must be floating-point, got {x.dtype}")
+    require(experts.size < 2**31, f"tokens * k must be under 2**31, got {experts.size}")
+    num_experts, d_model, d_expert = len(matrices.gate), x.shape[1], matrices.gate.shape[-1]
+    require_shape("experts", experts, (len(x), experts.shape[-1]))
+    require_shape("weights", weights, experts.shape)
+    require_shape("matrices.gate", matrices.gate, (num_experts, d_model, d_expert))
+    require_shape("matrices.up", matrices.up, matrices.gate.shape)
+    require_shape("matrices.down", matrices.down, (num_experts, d_expert, d_model))
+
+
+def _device_class() -> str:
+    """Of the mesh's device, or the default one: "cpu", "tpu", "gpu" (Hopper) or "other"."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+    if device.platform in ("cpu", "tpu"):
+        return device.platform
+    return "gpu" if any(chip in device.device_kind for chip in _HOPPER) else "other"
+
+
+_HOPPER = ("H100", "H200", "H800", "H20")
+
+
+def _pallas_kernel(name: str) -> Any:
+    # Imported late: Pallas takes a while to load, and a CPU run needs none of it.
+    if name == "tpu":
+        from moe_jax.kernels.experts.tpu import Megablox
+
+        return Megablox()
+    from moe_jax.kernels.experts.gpu import HopperRaggedDot
+
+    return HopperRaggedDot()
