@@ -5,6 +5,9 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import jax
+import numpy as np
+
 
 class InputError(ValueError):
     """A config, an argument or a file cannot be used. The message names the cause."""
@@ -49,9 +52,6 @@ def require_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
 
 def require_ids(name: str, ids: Any, stop: int, *, start: int = 0) -> None:
     """`ids` are integers in [start, stop). Under `jit` only their dtype can be checked."""
-    import jax  # Here, so that the command line starts without it.
-    import numpy as np
-
     require(np.issubdtype(ids.dtype, np.integer), f"{name} must be integers, got {ids.dtype}")
     if not isinstance(ids, jax.core.Tracer) and ids.size:
         with jax.ensure_compile_time_eval():

@@ -1,12 +1,29 @@
 """Small pieces that the operations share."""
 
-from typing import Literal
+from typing import Literal, get_args
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from moe_jax.errors import require_choice
+
 Implementation = Literal["reference", "xla", "gpu", "tpu"]
+
+
+def check_implementation(name: str | None, *, has_pallas: bool = True) -> None:
+    available = get_args(Implementation) if has_pallas else ("reference", "xla")
+    require_choice("implementation", name, (*available, None))
+
+
+def device_class() -> str:
+    """Of the mesh's device, or the default one: "cpu", "tpu", "gpu" (Hopper) or "other"."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+    if device.platform in ("cpu", "tpu"):
+        return device.platform
+    hopper = any(chip in device.device_kind for chip in ("H100", "H200", "H800", "H20"))
+    return "gpu" if hopper else "other"
 
 
 def product(spec: str, a: Array, b: Array) -> Array:

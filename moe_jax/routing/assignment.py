@@ -60,4 +60,6 @@ class Routing:
     def _spread(values: Array, columns: Array, width: int) -> Array:
         row, position, _ = jnp.indices(columns.shape, sparse=True)
         zeros = jnp.zeros((*columns.shape[:2], width), values.dtype)
-        return zeros.at[row, position, columns].add(values, mode="drop", wrap_negative_indices=False)
+        return zeros.at[row, position, columns].add(
+            values, mode="drop", wrap_negative_indices=False
+        )

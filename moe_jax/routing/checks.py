@@ -32,7 +32,9 @@ def check_inputs(
     )
     if bias is not None:
         require_shape("bias", bias, (experts,))
-        require(config.select not in IGNORE_BIAS_AND_GROUPS, f"select={config.select!r} reads no bias")
+        require(
+            config.select not in IGNORE_BIAS_AND_GROUPS, f"select={config.select!r} reads no bias"
+        )
     if hash_table is not None:
         check_hash_table(hash_table, config)
     check_choices(config, logits.shape[:2], token_ids, hash_table, segment_ids, replay)

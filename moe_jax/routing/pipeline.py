@@ -147,5 +147,3 @@ def _measure(
         quantiles=observe_quantiles(candidates),
         config=config,
     )
-
-

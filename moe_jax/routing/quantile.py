@@ -62,3 +62,12 @@ def _bins(bias: Array, config: RouterConfig) -> tuple[Array, Array]:
     """Start and width: with scores in [0, 1], a needed bias is within 1 of the present ones."""
     lowest, highest = bias.min(-1, keepdims=True) - 1, bias.max(-1, keepdims=True) + 1
     return lowest, (highest - lowest) / config.bias_bins
+
+
+def no_quantiles(config: RouterConfig) -> Array | None:
+    """What `observe_quantiles` gives for no tokens."""
+    if config.bias_update == "quantile":
+        return jnp.zeros((config.total_experts, config.bias_bins), jnp.int32)
+    if config.bias_update == "micro_batch_quantile":
+        return jnp.zeros((config.total_experts, 2), jnp.float32)
+    return None

@@ -1,15 +1,15 @@
 """The public function, and its choice of back end."""
 
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.errors import require, require_choice, require_shape
-from moe_jax.kernels.common import Implementation
+from moe_jax.errors import require, require_shape
+from moe_jax.kernels.common import Implementation, check_implementation, device_class
 from moe_jax.kernels.experts import cpu, grouped, reference
 from moe_jax.kernels.experts.mlp import Activation, ExpertMatrices, SwiGLU
 from moe_jax.kernels.experts.xla import BatchedProducts
@@ -24,14 +24,21 @@ def apply_experts(
     *,
     activation: Activation = SwiGLU(),  # noqa: B008 (frozen)
     implementation: Implementation | None = None,
+    layer: Int[Array, ""] | None = None,
 ) -> Float[Array, "tokens d_model"]:
     """`y[t] = sum_j weights[t, j] * expert[experts[t, j]](x[t])`; no token is dropped.
 
     An id that names no expert, such as -1, adds nothing and costs no matrix work. Products
     run in `x.dtype` and accumulate in float32; the matrices may be stored in another dtype.
     An `implementation` asked for by name runs or raises; None picks one for the device.
+
+    With `layer`, the matrices are a stack of layers and there is no gradient. A CPU then
+    reads only the chosen experts, where slicing the layer would copy them all.
     """
-    require_choice("implementation", implementation, (*get_args(Implementation), None))
+    check_implementation(implementation)
+    stacks = matrices
+    if layer is not None:
+        matrices = ExpertMatrices(*(stack[layer] for stack in stacks))
     _check_shapes(x, experts, weights, matrices)
     if not experts.size:
         return jnp.zeros_like(x)
@@ -39,7 +46,7 @@ def apply_experts(
     if implementation == "reference":
         return reference.apply_experts(*operands, activation)
 
-    device = _device_class()
+    device = device_class()
     kernel: grouped.GroupedMatmul = BatchedProducts()
     if (wanted := implementation or device) in ("gpu", "tpu"):
         pallas = _pallas_kernel(wanted)
@@ -51,6 +58,8 @@ def apply_experts(
             return grouped.apply_experts(*operands, activation, pallas)
         kernel = kernel if obstacle else pallas
 
+    if device == "cpu" and layer is not None:
+        return cpu.apply_layer(*operands[:3], stacks, activation, layer)
     if device == "cpu":
         return cpu.apply_experts(*operands, activation)
     # A host with an accelerator may still place this call on its CPU.
@@ -71,17 +80,6 @@ def _check_shapes(x: Array, experts: Array, weights: Array, matrices: ExpertMatr
     require_shape("matrices.gate", matrices.gate, (num_experts, d_model, d_expert))
     require_shape("matrices.up", matrices.up, matrices.gate.shape)
     require_shape("matrices.down", matrices.down, (num_experts, d_expert, d_model))
-
-
-def _device_class() -> str:
-    """Of the mesh's device, or the default one: "cpu", "tpu", "gpu" (Hopper) or "other"."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
-    if device.platform in ("cpu", "tpu"):
-        return device.platform
-    return "gpu" if any(chip in device.device_kind for chip in _HOPPER) else "other"
-
-
-_HOPPER = ("H100", "H200", "H800", "H20")
 
 
 def _pallas_kernel(name: str) -> Any:

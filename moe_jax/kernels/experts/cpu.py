@@ -24,15 +24,32 @@ def apply_experts(
     return _forward(x, experts, weights, matrices, activation)[0]
 
 
+def apply_layer(
+    x: Array,
+    experts: Array,
+    weights: Array,
+    stacks: ExpertMatrices,
+    activation: Activation,
+    layer: Array,
+) -> Array:
+    """The forward pass with one layer of matrices [layers, experts, ...]."""
+    return _forward(x, experts, weights, stacks, activation, (layer,))[0]
+
+
 def _forward(
-    x: Array, experts: Array, weights: Array, matrices: ExpertMatrices, activation: Activation
+    x: Array,
+    experts: Array,
+    weights: Array,
+    matrices: ExpertMatrices,
+    activation: Activation,
+    layer: tuple[Array, ...] = (),
 ) -> tuple[Array, Any]:
-    num_experts, _, d_expert = matrices.gate.shape
+    num_experts, _, d_expert = matrices.gate.shape[-3:]
     schedule = make_schedule(experts, num_experts)
     k = experts.shape[1]
 
     def run_expert(visit: Visit, carry: Any) -> Any:
-        gate_up, down = _matrices_of(visit.expert, matrices, x.dtype)
+        gate_up, down = _matrices_of((*layer, visit.expert), matrices, x.dtype)
 
         def run_tile(tile: Tile, carry: Any) -> Any:
             y, saved = carry
@@ -117,7 +134,7 @@ def _hidden(activation: Activation, projected: Array, weights: Array) -> Array:
     return weighted_hidden(activation, *jnp.split(projected, 2, axis=1), weights)
 
 
-def _matrices_of(expert: Array, matrices: ExpertMatrices, dtype: jnp.dtype) -> tuple[Array, Array]:
+def _matrices_of(expert: Any, matrices: ExpertMatrices, dtype: jnp.dtype) -> tuple[Array, Array]:
     # Without the barrier, XLA hoists a float32 copy of every bfloat16 expert out of the loop.
     expert, matrices = lax.optimization_barrier((expert, matrices))
     gate, up, down = (as_bits(stack[expert], dtype) for stack in matrices)

@@ -1,0 +1,78 @@
+"""Loops over chunks of queries and blocks of keys, which attention and the indexer share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from moe_jax.kernels.common import ceil_div, device_class, pad_axis
+
+Carry = TypeVar("Carry")
+
+MASKED = -1e30
+"""A logit that gets no mass. Minus infinity would give NaN in a row without keys."""
+
+
+class Span(NamedTuple):
+    """Each query sees the keys from `first` up to, but without, `stop`."""
+
+    first: Int[Array, "batch seq"]
+    stop: Int[Array, "batch seq"]
+
+    def mask(self, start: Array | int, size: int) -> Bool[Array, "batch seq size"]:
+        keys = start + jnp.arange(size)
+        return (self.first[..., None] <= keys) & (keys < self.stop[..., None])
+
+    def over_blocks(self, size: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+        """Folds `body(start, carry)` over only those blocks of keys that some query sees."""
+        sees_any = self.first < self.stop
+        first = jnp.min(self.first, where=sees_any, initial=jnp.iinfo(jnp.int32).max)
+        stop = jnp.max(self.stop, where=sees_any, initial=0)
+        return lax.fori_loop(first // size, -(-stop // size), lambda i, c: body(i * size, c), carry)
+
+
+def even_chunk(length: int, at_most: int) -> int:
+    """A chunk size that leaves little padding."""
+    return ceil_div(length, ceil_div(length, max(at_most, 1)))
+
+
+def over_chunks(
+    body: Callable[[Carry, Array, Any], tuple[Carry, Any]], carry: Carry, queries: Any, size: int
+) -> tuple[Carry, Any]:
+    """Scans `body(carry, start, chunk)` along axis 1, and joins its outputs along that axis.
+
+    The last chunk is padded with zeros, so a zero must mean "sees nothing".
+    """
+    length = jax.tree.leaves(queries)[0].shape[1]
+    count = ceil_div(length, size)
+    if count == 1:
+        return body(carry, jnp.int32(0), queries)
+    queries = jax.tree.map(lambda x: pad_axis(x, 1, count * size), queries)
+
+    def step(carry: Carry, start: Array) -> tuple[Carry, Any]:
+        return body(carry, start, jax.tree.map(lambda x: slice_rows(x, start, size), queries))
+
+    def join(x: Array) -> Array:
+        return x.swapaxes(0, 1).reshape(x.shape[1], count * size, *x.shape[3:])[:, :length]
+
+    carry, outputs = lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32) * size)
+    return carry, jax.tree.map(join, outputs)
+
+
+def slice_rows(x: Array, start: Array, size: int, axis: int = 1) -> Array:
+    # The barrier stops XLA from hoisting a float32 copy of a bfloat16 `x` out of the loop.
+    x, start = lax.optimization_barrier((x, start))
+    return lax.dynamic_slice_in_dim(x, start, size, axis)
+
+
+def add_rows(total: Array, start: Array, rows: Array, axis: int = 1) -> Array:
+    old = lax.dynamic_slice_in_dim(total, start, rows.shape[axis], axis)
+    return lax.dynamic_update_slice_in_dim(total, old + rows, start, axis)
+
+
+def chunk_budget() -> int:
+    """Elements of a chunk's largest temporary: a CPU wants it in cache, others want it big."""
+    return 2**20 if device_class() == "cpu" else 2**26

@@ -1,0 +1,20 @@
+"""The public function."""
+
+from jaxtyping import Array, Float
+
+from moe_jax.kernels.chunks import Span
+from moe_jax.kernels.dense_attention import reference, xla
+
+
+def dense_attention(
+    queries: Float[Array, "batch seq heads d"],
+    keys: Float[Array, "batch keys kv_heads d"],
+    values: Float[Array, "batch keys kv_heads d"],
+    span: Span,
+    *,
+    scale: float,
+    use_reference: bool = False,
+) -> Float[Array, "batch seq heads d"]:
+    """Spans express causality, packing, windows and caches. An empty span gives zeros."""
+    attend = reference.attend if use_reference else xla.attend
+    return attend(queries, keys, values, span, scale)

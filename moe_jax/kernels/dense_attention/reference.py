@@ -1,0 +1,16 @@
+"""The meaning of the operation, with the whole score matrix."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from moe_jax.kernels.chunks import MASKED, Span
+from moe_jax.kernels.common import product
+
+
+def attend(queries: Array, keys: Array, values: Array, span: Span, scale: float) -> Array:
+    keys, values = (jnp.repeat(x, queries.shape[2] // x.shape[2], axis=2) for x in (keys, values))
+    mask = span.mask(0, keys.shape[1])[:, None]
+    logits = jnp.where(mask, product("bqhd,bkhd->bhqk", queries, keys) * scale, MASKED)
+    probabilities = (jax.nn.softmax(logits) * mask).astype(values.dtype)
+    return product("bhqk,bkhd->bqhd", probabilities, values).astype(queries.dtype)

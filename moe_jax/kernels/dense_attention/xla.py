@@ -1,0 +1,107 @@
+"""FlashAttention (Dao et al. 2022, arXiv:2205.14135) as XLA loops that skip unseen blocks."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jaxtyping import Array
+
+from moe_jax.kernels.chunks import MASKED, Span, add_rows, even_chunk, over_chunks, slice_rows
+from moe_jax.kernels.common import pad_axis, product, round_up
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(4,))
+def attend(queries: Array, keys: Array, values: Array, span: Span, scale: float) -> Array:
+    return _forward(queries, keys, values, span, scale)[0]
+
+
+def _forward(
+    queries: Array, keys: Array, values: Array, span: Span, scale: float
+) -> tuple[Array, Any]:
+    groups, block = keys.shape[2], _block_size(keys.shape[1])
+    all_keys, all_values = _by_head(keys, block), _by_head(values, block)
+
+    def attend_chunk(_: None, __: Array, chunk: Any) -> tuple[None, Any]:
+        q, span = _fold(chunk[0], groups), chunk[1]
+
+        def add_block(start: Array, state: Any) -> Any:
+            output, top, mass = state
+            k, v = (slice_rows(x, start, block, axis=2) for x in (all_keys, all_values))
+            logits = _logits(q, k, span, start, scale)
+            new_top = jnp.maximum(top, logits.max(-1, keepdims=True))
+            weights, decay = jnp.exp(logits - new_top), jnp.exp(top - new_top)
+            output = decay * output + product("bgqk,bgkd->bgqd", weights.astype(v.dtype), v)
+            return output, new_top, decay * mass + weights.sum(-1, keepdims=True)
+
+        zeros = jnp.zeros_like(q, jnp.float32)
+        # Starting above MASKED gives masked keys no weight even before a real one is seen.
+        start = zeros, zeros[..., :1] + MASKED / 2, zeros[..., :1]
+        output, top, mass = span.over_blocks(block, add_block, start)
+        mass = jnp.maximum(mass, 1e-30)
+        results = (output / mass).astype(q.dtype), top + jnp.log(mass)
+        return None, tuple(_unfold(x, queries.shape[2]) for x in results)
+
+    chunk_size = _block_size(queries.shape[1])
+    _, (output, log_mass) = over_chunks(attend_chunk, None, (queries, span), chunk_size)
+    return output, (queries, keys, values, span, output, log_mass)
+
+
+def _backward(scale: float, residuals: Any, doutput: Array) -> tuple[Any, ...]:
+    queries, keys, values, span, output, log_mass = residuals
+    groups, block = keys.shape[2], _block_size(keys.shape[1])
+    all_keys, all_values = _by_head(keys, block), _by_head(values, block)
+    baseline = jnp.sum(output.astype(jnp.float32) * doutput, axis=-1, keepdims=True)
+
+    def pull_back_chunk(dkv: Any, _: Array, chunk: Any) -> tuple[Any, Array]:
+        span, (q, dout, log_mass, baseline) = chunk[0], (_fold(x, groups) for x in chunk[1:])
+
+        def add_block(start: Array, state: Any) -> Any:
+            dq, dkeys, dvalues = state
+            k, v = (slice_rows(x, start, block, axis=2) for x in (all_keys, all_values))
+            probabilities = jnp.exp(_logits(q, k, span, start, scale) - log_mass)
+            dlogits = probabilities * (product("bgqd,bgkd->bgqk", dout, v) - baseline) * scale
+            probabilities, dlogits = probabilities.astype(q.dtype), dlogits.astype(q.dtype)
+            return (
+                dq + product("bgqk,bgkd->bgqd", dlogits, k),
+                add_rows(dkeys, start, product("bgqk,bgqd->bgkd", dlogits, q), axis=2),
+                add_rows(dvalues, start, product("bgqk,bgqd->bgkd", probabilities, dout), axis=2),
+            )
+
+        dq, *dkv = span.over_blocks(block, add_block, (jnp.zeros_like(q, jnp.float32), *dkv))
+        return dkv, _unfold(dq.astype(q.dtype), queries.shape[2])
+
+    dkv, dqueries = over_chunks(
+        pull_back_chunk,
+        [jnp.zeros_like(x, jnp.float32) for x in (all_keys, all_values)],
+        (span, queries, doutput, log_mass, baseline),
+        _block_size(queries.shape[1]),
+    )
+    dkeys, dvalues = (x.swapaxes(1, 2)[:, : keys.shape[1]].astype(keys.dtype) for x in dkv)
+    return dqueries, dkeys, dvalues, None
+
+
+attend.defvjp(_forward, _backward)
+
+
+def _block_size(length: int) -> int:
+    return even_chunk(length, 128 if length <= 1024 else 512)
+
+
+def _logits(q: Array, k: Array, span: Span, start: Array, scale: float) -> Array:
+    mask = jnp.repeat(span.mask(start, k.shape[2]), q.shape[2] // span.first.shape[1], axis=1)
+    return jnp.where(mask[:, None], product("bgqd,bgkd->bgqk", q, k) * scale, MASKED)
+
+
+def _by_head(x: Array, block: int) -> Array:
+    return pad_axis(x, 1, round_up(x.shape[1], block)).swapaxes(1, 2)
+
+
+def _fold(x: Array, groups: int) -> Array:
+    """Heads that share a key head become more rows of one product."""
+    return rearrange(x, "b s (g r) d -> b g (s r) d", g=groups)
+
+
+def _unfold(x: Array, heads: int) -> Array:
+    return rearrange(x, "b g (s r) d -> b s (g r) d", r=heads // x.shape[1])

@@ -1,0 +1,31 @@
+"""The indexer's operands."""
+
+from typing import Literal, NamedTuple
+
+import jax
+from jaxtyping import Array, Float
+
+Target = Literal["selected", "joint", "dense"]
+
+
+class IndexInputs(NamedTuple):
+    """The score of entry j for query t is `sum_h weights[t,h] * relu(queries[t,h] . keys[j])`."""
+
+    queries: Float[Array, "batch seq index_heads d_index"]
+    weights: Float[Array, "batch seq index_heads"]
+    keys: Float[Array, "batch entries d_index"]
+
+
+class Teacher(NamedTuple):
+    """The main attention, whose distribution over entries the indexer learns."""
+
+    queries: Float[Array, "batch seq heads d"]
+    local_log_mass: Float[Array, "batch seq heads"]
+    """Log-sum-exp of the window and the sink, as `sparse_attention` returns it."""
+    entries: Float[Array, "batch entries d"]
+
+
+def sum_heads(
+    dots: Float[Array, "batch seq heads keys"], weights: Float[Array, "batch seq heads"]
+) -> Float[Array, "batch seq keys"]:
+    return (jax.nn.relu(dots) * weights[..., None]).sum(2)

@@ -1,0 +1,33 @@
+"""The meaning of the operation, as a dense mask over all keys."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from moe_jax.kernels.chunks import MASKED, Span
+from moe_jax.kernels.common import product
+from moe_jax.kernels.support import Support, dense_mask
+
+
+def attend(
+    queries: Array,
+    window_kv: Array,
+    window_lengths: Array,
+    sink: Array,
+    entries: Array | None,
+    support: Support | None,
+    scale: float,
+) -> tuple[Array, Array]:
+    length, rows = queries.shape[1], window_kv.shape[1]
+    stop = jnp.broadcast_to(jnp.arange(length) + rows - length + 1, window_lengths.shape)
+    keys, mask = window_kv, Span(stop - window_lengths, stop).mask(0, rows)
+    if entries is not None and support is not None:
+        keys = jnp.concatenate([keys, entries], axis=1)
+        mask = jnp.concatenate([mask, dense_mask(support, entries.shape[1])], axis=-1)
+
+    logits = jnp.where(mask[:, :, None], product("bqhd,bkd->bqhk", queries, keys) * scale, MASKED)
+    sinks = jnp.broadcast_to(sink[:, None], (*logits.shape[:3], 1))
+    logits = jnp.concatenate([sinks, logits], axis=-1)
+    probabilities = jax.nn.softmax(logits)[..., 1:].astype(keys.dtype)
+    output = product("bqhk,bkd->bqhd", probabilities, keys).astype(queries.dtype)
+    return output, jax.nn.logsumexp(logits[..., : 1 + rows], axis=-1)

@@ -1,0 +1,130 @@
+"""The compressed entries that a chunk of queries reads, gathered or as a masked block.
+
+Attention and the indexer's loss need the same three products with either form.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from moe_jax.kernels.chunks import Span, add_rows, chunk_budget, even_chunk, slice_rows
+from moe_jax.kernels.common import pad_axis, product, round_up
+
+Carry = TypeVar("Carry")
+
+MASK_UP_TO = 6
+"""With at most this many entries per selected one, a masked product beats the gather."""
+
+
+class Block(NamedTuple):
+    """Consecutive rows of a table, shared by the chunk's queries."""
+
+    start: Array
+    mask: Bool[Array, "batch seq keys"]
+
+    def read(self, table: Float[Array, "batch rows d"]) -> Float[Array, "batch keys d"]:
+        return slice_rows(table, self.start, self.mask.shape[-1])
+
+    def dot(self, heads: Array, keys: Array) -> Float[Array, "batch seq heads keys"]:
+        return product("bqhd,bkd->bqhk", heads, keys)
+
+    def mix(self, weights: Array, keys: Array) -> Float[Array, "batch seq heads d"]:
+        return product("bqhk,bkd->bqhd", weights.astype(keys.dtype), keys)
+
+    def scatter(self, table: Array, weights: Array, heads: Array) -> Array:
+        """Adds to each key's row the weighted sum of the heads that read it."""
+        rows = product("bqhk,bqhd->bkd", weights.astype(heads.dtype), heads)
+        return add_rows(table, self.start, rows)
+
+
+class Gathered(NamedTuple):
+    """Rows of a table that each query chose for itself."""
+
+    indices: Int[Array, "batch seq keys"]
+    mask: Bool[Array, "batch seq keys"]
+
+    def read(self, table: Float[Array, "batch rows d"]) -> Float[Array, "batch seq keys d"]:
+        return table.at[self._index(table)].get(mode="fill", fill_value=0)
+
+    def dot(self, heads: Array, keys: Array) -> Float[Array, "batch seq heads keys"]:
+        return product("bqhd,bqkd->bqhk", heads, keys)
+
+    def mix(self, weights: Array, keys: Array) -> Float[Array, "batch seq heads d"]:
+        return product("bqhk,bqkd->bqhd", weights.astype(keys.dtype), keys)
+
+    def scatter(self, table: Array, weights: Array, heads: Array) -> Array:
+        rows = product("bqhk,bqhd->bqkd", weights.astype(heads.dtype), heads)
+        return table.at[self._index(table)].add(rows, mode="drop")
+
+    def _index(self, table: Array) -> tuple[Array, Array]:
+        rows = jnp.arange(len(table))[:, None, None]
+        return rows, jnp.where(self.mask, self.indices, table.shape[1])
+
+
+Keys = Block | Gathered
+
+
+class Selected(NamedTuple):
+    """Indices with their validity, so that the zeros of a padded chunk select nothing."""
+
+    indices: Int[Array, "batch seq k"]
+    valid: Bool[Array, "batch seq k"]
+
+
+Support = Selected | Span
+
+
+def as_support(visible: Array | Span, num_entries: int) -> Support:
+    if isinstance(visible, Span):
+        return Span(jnp.maximum(visible.first, 0), jnp.minimum(visible.stop, num_entries))
+    return Selected(visible, (visible >= 0) & (visible < num_entries))
+
+
+def dense_mask(support: Support, num_entries: int) -> Bool[Array, "batch seq entries"]:
+    if isinstance(support, Span):
+        return support.mask(0, num_entries)
+    batch, query, _ = jnp.indices(support.indices.shape, sparse=True)
+    columns = jnp.where(support.valid, support.indices, num_entries)
+    mask = jnp.zeros((*columns.shape[:2], num_entries), bool)
+    return mask.at[batch, query, columns].set(True, mode="drop")
+
+
+class Tiling(NamedTuple):
+    chunk: int
+    """Queries at a time."""
+    block: int
+    """Entries at a time."""
+    gather: bool
+
+    def pad(self, table: Array) -> Array:
+        return table if self.gather else pad_axis(table, 1, round_up(table.shape[1], self.block))
+
+
+def plan_tiling(
+    queries: tuple[int, ...], support: Support | None, num_entries: int, window: int = 0
+) -> Tiling:
+    """For queries of shape [batch, seq, heads, d]."""
+    batch, length, heads, width = queries
+    block, gather = num_entries, False
+    if isinstance(support, Span):
+        block = even_chunk(num_entries, 256)
+    elif support is not None and num_entries > MASK_UP_TO * support.indices.shape[-1]:
+        block, gather = support.indices.shape[-1], True
+    per_query = max(heads * max(block, 2 * window, width), block * width * gather)
+    chunk = min(max(chunk_budget() // (batch * per_query), 16), 512)
+    return Tiling(even_chunk(length, chunk), block, gather)
+
+
+def over_support(
+    support: Support, tiling: Tiling, body: Callable[[Keys, Carry], Carry], carry: Carry
+) -> Carry:
+    """Folds `body` over a chunk's entries, in tables padded by `tiling`."""
+    size = tiling.block
+    if isinstance(support, Span):
+        span = support
+        return span.over_blocks(size, lambda i, c: body(Block(i, span.mask(i, size)), c), carry)
+    if tiling.gather:
+        return body(Gathered(*support), carry)
+    return body(Block(jnp.int32(0), dense_mask(support, size)), carry)
