@@ -1,0 +1,1 @@
+"""Flax NNX modules. Each takes its own small config and returns its stats as a value."""

@@ -1,0 +1,50 @@
+"""Projections and norms that keep float32 where it matters."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from moe_jax.kernels.common import product
+
+
+def init_matrix(rngs: nnx.Rngs, shape: tuple[int, ...], dtype: DTypeLike) -> nnx.Param:
+    """Normal, with a variance of one over the fan-in, which is the last axis but one."""
+    values = jax.random.normal(rngs.params(), shape, jnp.float32) * shape[-2] ** -0.5
+    return nnx.Param(values.astype(dtype))
+
+
+def rms(x: Array, eps: float) -> Array:
+    """`x` over its root mean square, in float32."""
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+class Linear(nnx.Module):
+    """Computes in the dtype of its input."""
+
+    def __init__(
+        self, d_in: int, d_out: int, *, bias: bool = False, param_dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        self.kernel = init_matrix(rngs, (d_in, d_out), param_dtype)
+        self.bias = nnx.Param(jnp.zeros(d_out, param_dtype)) if bias else None
+
+    def __call__(self, x: Float[Array, "*tokens d_in"]) -> Float[Array, "*tokens d_out"]:
+        return self.in_float32(x).astype(x.dtype)
+
+    def in_float32(self, x: Float[Array, "*tokens d_in"]) -> Float[Array, "*tokens d_out"]:
+        """The result before it is rounded."""
+        y = product("ti,io->to", x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype))
+        y = y.reshape(*x.shape[:-1], y.shape[-1])
+        return y if self.bias is None else y + self.bias[...]
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, *, eps: float, param_dtype: DTypeLike) -> None:
+        self.gain = nnx.Param(jnp.ones(width, param_dtype))
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
+        return (rms(x, self.eps) * self.gain[...]).astype(x.dtype)
