@@ -1,0 +1,1 @@
+"""One decoder assembled from a config, with its loss and its generation loop."""

@@ -1,0 +1,115 @@
+"""One decoder layer: attention, then experts or an MLP."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from moe_jax.kernels.common import Implementation
+from moe_jax.kernels.experts import SwiGLU
+from moe_jax.layers.attention import Attention, AttentionConfig
+from moe_jax.layers.basic import RMSNorm
+from moe_jax.layers.compressed import CompressedSparseAttention, IndexerStats
+from moe_jax.layers.mlp import MLP
+from moe_jax.layers.moe import MoE
+from moe_jax.layers.residual import HyperConnection, Residual
+from moe_jax.models.config import LayerSpec, ModelConfig
+from moe_jax.routing import RouterStats, default_hash_table
+from moe_jax.routing.quantile import no_quantiles
+
+
+class Tokens(NamedTuple):
+    """What every layer may read beside the residual."""
+
+    ids: Int[Array, "batch seq"]
+    segment_ids: Int[Array, "batch seq"] | None
+    row_keys: Array | None
+
+
+class LayerStats(NamedTuple):
+    router: RouterStats | None
+    indexer: IndexerStats | None
+
+
+class Block(nnx.Module):
+    def __init__(
+        self,
+        config: ModelConfig,
+        spec: LayerSpec,
+        *,
+        param_dtype: DTypeLike,
+        implementation: Implementation | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.config = config
+        d_model, eps = config.d_model, config.norm_eps
+        init: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
+
+        def connection() -> Residual | HyperConnection:
+            if config.hyper_connections is None:
+                return Residual()
+            return HyperConnection(d_model, config.hyper_connections, norm_eps=eps, rngs=rngs)
+
+        self.attention_connection, self.ffn_connection = connection(), connection()
+        self.attention_norm = RMSNorm(d_model, eps=eps, param_dtype=param_dtype)
+        self.ffn_norm = RMSNorm(d_model, eps=eps, param_dtype=param_dtype)
+
+        # Only the experts have Pallas kernels; attention then takes its default.
+        for_attention = implementation if implementation in ("reference", "xla") else None
+        grouped = isinstance(spec.attention, AttentionConfig)
+        attention: Any = Attention if grouped else CompressedSparseAttention
+        self.attention = attention(
+            d_model, spec.attention, norm_eps=eps, implementation=for_attention, **init
+        )
+
+        activation = SwiGLU(config.swiglu_limit)
+        self.ffn: MLP | MoE
+        if spec.router is None:
+            self.ffn = MLP(d_model, config.d_dense or 0, activation=activation, **init)
+        else:
+            hashed = spec.router.select == "hash"
+            self.ffn = MoE(
+                d_model,
+                config.d_expert,
+                spec.router,
+                shared_experts=config.shared_experts,
+                activation=activation,
+                hash_table=default_hash_table(config.vocab_size, spec.router) if hashed else None,
+                implementation=implementation,
+                **init,
+            )
+
+    def __call__(self, x: Array, tokens: Tokens, layer: Array | int) -> tuple[Array, LayerStats]:
+        x, indexer_stats = self._attention_sublayer(x, self.attention, tokens.segment_ids)
+        keys = tokens.row_keys
+        if keys is not None:
+            keys = jax.vmap(jax.random.fold_in, (0, None))(keys, layer)
+        x, router_stats = self._ffn_sublayer(x, tokens, key=keys)
+        return x, LayerStats(router_stats, indexer_stats)
+
+    def decode(self, x: Array, tokens: Tokens, cache: Any) -> tuple[Array, Any]:
+        x, cache = self._attention_sublayer(x, self.attention.decode, cache, tokens.segment_ids)
+        return self._ffn_sublayer(x, tokens, train=False)[0], cache
+
+    def _attention_sublayer(self, x: Array, attend: Any, *args: Any) -> tuple[Array, Any]:
+        with jax.named_scope("attention"):
+            h, write = self.attention_connection(x)
+            y, extra = attend(self.attention_norm(h), *args)
+            return write(y * self.config.residual_scale), extra
+
+    def _ffn_sublayer(self, x: Array, tokens: Tokens, **options: Any) -> tuple[Array, Any]:
+        with jax.named_scope("ffn"):
+            h, write = self.ffn_connection(x)
+            h, stats = self.ffn_norm(h), None
+            if isinstance(self.ffn, MLP):
+                y = self.ffn(h)
+            else:
+                y, stats = self.ffn(h, tokens.segment_ids, token_ids=tokens.ids, **options)
+                if stats.config != (router := self.config.router):  # So that hash layers stack.
+                    stats = dataclasses.replace(
+                        stats, config=router, quantiles=no_quantiles(router)
+                    )
+            return write(y * self.config.residual_scale), stats

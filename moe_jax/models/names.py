@@ -1,0 +1,35 @@
+"""Names for a decoder's arrays that do not depend on how its layers are stacked."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.stack import find_period
+
+
+class Named(NamedTuple):
+    leaf: Any
+    names: list[str]
+    """Such as "layers.3.attention.query.kernel": one per layer that the leaf holds."""
+    stacked: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of each named array."""
+        return self.leaf.shape[self.stacked :]
+
+
+def named_leaves(tree: Any, config: ModelConfig) -> Iterator[Named]:
+    """Walks a decoder's state, or a tree that holds such states, as an optimizer's does."""
+    prefix, period = find_period(config.layer_specs())
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+        before, stacked, after = name.partition("layers.period.")
+        if stacked:
+            offset, _, rest = after.partition(".")
+            layers = range(prefix + int(offset), config.num_layers, period)
+            yield Named(leaf, [f"{before}layers.{layer}.{rest}" for layer in layers], True)
+        else:
+            yield Named(leaf, [name.replace("layers.prefix.", "layers.")], False)

@@ -1,0 +1,66 @@
+"""What a model reports about a batch."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from moe_jax.layers.compressed import IndexerStats
+from moe_jax.routing import RouterStats, RouterTotals
+
+
+class Totals(NamedTuple):
+    """A whole optimizer step's counts. Add those of its micro-batches with `+`."""
+
+    tokens: Int[Array, ""]
+    targets: Int[Array, ""]
+    mtp_targets: Int[Array, ""]
+    router: RouterTotals | None
+
+    def __add__(self, other: "Totals") -> "Totals":  # type: ignore[override]
+        return jax.tree.map(jnp.add, self, other)
+
+
+class TargetLoss(NamedTuple):
+    """Cross-entropy in nats, summed over targets."""
+
+    total: Float[Array, ""]
+    targets: Int[Array, ""]
+
+    @property
+    def mean(self) -> Float[Array, ""]:
+        return self.total / jnp.maximum(self.targets, 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ModelStats:
+    """Sums and counts that add (`+`) over micro-batches."""
+
+    router: RouterStats | None
+    """Stacked over the MoE layers. From `lm_loss`, a trained MTP block comes last."""
+    indexer: IndexerStats | None
+    next_token: TargetLoss | None = None
+    mtp: TargetLoss | None = None
+
+    def __add__(self, other: "ModelStats") -> "ModelStats":
+        return jax.tree.map(jnp.add, self, other)
+
+    @property
+    def counts(self) -> Int[Array, "layers experts"]:
+        return jnp.zeros((0, 0), jnp.int32) if self.router is None else self.router.counts
+
+    @property
+    def aux_loss(self) -> Float[Array, ""]:
+        """The routers' and indexers' losses, weighted."""
+        parts = (self.router, self.indexer)
+        return sum((part.aux_loss for part in parts if part is not None), jnp.zeros(()))
+
+    @property
+    def cross_entropy(self) -> Float[Array, ""]:
+        """The next-token loss: a mean over real targets."""
+        if self.next_token is None:
+            raise AttributeError("cross_entropy is measured by lm_loss, not by a forward pass")
+        return self.next_token.mean
