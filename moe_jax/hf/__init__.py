@@ -1,0 +1,5 @@
+"""Hugging Face checkpoints."""
+
+from moe_jax.hf.load import load_pretrained, pretrained_config
+
+__all__ = ["load_pretrained", "pretrained_config"]

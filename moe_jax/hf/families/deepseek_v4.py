@@ -1,0 +1,190 @@
+"""DeepSeek-V4, as DeepSeek publishes it and as transformers saves it."""
+
+from typing import Any
+
+from moe_jax.errors import require, require_choice
+from moe_jax.hf.families import common
+from moe_jax.hf.sources import Source, as_is
+from moe_jax.layers.compressed import CompressedAttentionConfig, IndexerConfig
+from moe_jax.layers.residual import HyperConfig
+from moe_jax.layers.rope import Rope
+from moe_jax.models.config import ModelConfig
+from moe_jax.routing import RouterConfig
+
+_SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+_KIND_OF_TYPE = {"sliding_attention": "window", _SPARSE: "sparse", _HEAVY: "heavy"}
+_KIND_OF_RATIO = {0: "window", 4: "sparse", 128: "heavy"}
+
+
+def _config(settings: common.Settings) -> ModelConfig:
+    common.require_settings(
+        settings,
+        norm_topk_prob=True,
+        n_shared_experts=1,
+        num_key_value_heads=1,
+        topk_method="noaux_tc",
+        attention_bias=False,
+        mlp_bias=False,
+        router_jitter_noise=0.0,
+    )
+    quantization = settings.get("quantization_config") or {}
+    common.require_settings(quantization, quant_method="fp8", weight_block_size=[128, 128])
+    for key in settings:
+        require(not key.startswith("dspark_"), f"{key}: the DSpark draft module is not supported")
+    score = settings.get("scoring_func", "sqrtsoftplus")
+    require_choice("scoring_func", score, ("sqrtsoftplus", "sigmoid", "softmax"))
+
+    return common.read_decoder(
+        settings,
+        attention=_attention(settings),
+        attention_prefix=_kinds(settings),
+        router=RouterConfig(
+            settings["n_routed_experts"],
+            settings["num_experts_per_tok"],
+            score=score,
+            scale=settings.get("routed_scaling_factor", 1.5),
+            bias_update="sign",
+            **common.read_balance_loss(settings),
+        ),
+        d_expert=settings["moe_intermediate_size"],
+        shared_experts=1,
+        hash_layers=_hash_layers(settings),
+        swiglu_limit=settings.get("swiglu_limit", 10.0),
+        hyper_connections=HyperConfig(
+            streams=settings.get("hc_mult", 4),
+            sinkhorn_iterations=settings.get("hc_sinkhorn_iters", 20),
+            eps=settings.get("hc_eps", 1e-6),
+        ),
+        mtp_loss=0.0,
+    )
+
+
+def _attention(settings: common.Settings) -> CompressedAttentionConfig:
+    rates = settings.get("compress_rates") or {}
+    window_rope, compressed_rope = _ropes(settings)
+    return CompressedAttentionConfig(
+        num_heads=settings["num_attention_heads"],
+        head_dim=settings["head_dim"],
+        rope_dim=_rope_dim(settings),
+        query_rank=settings["q_lora_rank"],
+        output_groups=settings["o_groups"],
+        output_rank=settings["o_lora_rank"],
+        window=settings["sliding_window"],
+        sparse_ratio=settings.get("compress_rate_csa") or rates.get(_SPARSE, 4),
+        heavy_ratio=settings.get("compress_rate_hca") or rates.get(_HEAVY, 128),
+        indexer=IndexerConfig(
+            num_heads=settings["index_n_heads"],
+            head_dim=settings["index_head_dim"],
+            top_k=settings["index_topk"],
+            loss=0.0,
+        ),
+        window_rope=window_rope,
+        compressed_rope=compressed_rope,
+    )
+
+
+def _rope_dim(settings: common.Settings) -> int:
+    share = settings.get("partial_rotary_factor")
+    for table in common.rope_parameters(settings).values():
+        if isinstance(table, dict):
+            share = share or table.get("partial_rotary_factor")
+            common.require_settings(table, partial_rotary_factor=share)
+    return int(settings["head_dim"] * share) if share else settings["qk_rope_head_dim"]
+
+
+def _ropes(settings: common.Settings) -> tuple[Rope, Rope]:
+    tables = common.rope_parameters(settings)
+    if "compress" not in tables:
+        theta = settings.get("compress_rope_theta", 160_000.0)
+        tables = {"main": {}, "compress": {"attention_factor": 1.0, **tables, "rope_theta": theta}}
+    return common.read_rope(tables["main"], settings), common.read_rope(
+        tables["compress"], settings
+    )
+
+
+def _kinds(settings: common.Settings) -> tuple[str, ...]:
+    key = "layer_types" if settings.get("layer_types") else "compress_ratios"
+    kind_of: dict[Any, str] = _KIND_OF_TYPE if key == "layer_types" else _KIND_OF_RATIO  # type: ignore[assignment]
+    layers = settings["num_hidden_layers"]
+    require(len(settings[key]) >= layers, f"{key} names fewer than the {layers} layers")
+    for value in settings[key]:
+        require_choice(f"each of {key}", value, kind_of)
+    return tuple(kind_of[value] for value in settings[key][:layers])
+
+
+def _hash_layers(settings: common.Settings) -> int:
+    if not (types := settings.get("mlp_layer_types")):
+        return settings.get("num_hash_layers", 3)
+    count = types.count("hash_moe")
+    require(
+        all(kind == "moe" for kind in types[count:]),
+        f"mlp_layer_types must be 'hash_moe' layers and then 'moe' layers, got {types}",
+    )
+    return count
+
+
+def _gates(module: str, *prefixes: str) -> common.Names:
+    return {
+        f"{module}.kernel": [Source(f"{prefix}fn") for prefix in prefixes],
+        f"{module}.base": [as_is(f"{prefix}base") for prefix in prefixes],
+        f"{module}.scale": [as_is(f"{prefix}scale") for prefix in prefixes],
+    }
+
+
+def _compressor(path: str) -> common.Names:
+    return {
+        f"attention.{path}.value.kernel": Source(f"attn.{path}.wkv.weight"),
+        f"attention.{path}.gate.kernel": Source(f"attn.{path}.wgate.weight"),
+        f"attention.{path}.phase_bias": as_is(f"attn.{path}.ape"),
+        f"attention.{path}.norm.gain": as_is(f"attn.{path}.norm.weight"),
+    }
+
+
+_MATRICES = {"gate": "w1", "down": "w2", "up": "w3"}
+
+DEEPSEEK_V4 = common.Family(
+    _config,
+    {
+        "embedding": [as_is("embed.weight"), as_is("model.embed_tokens.weight")],
+        "head": as_is("head.weight"),
+        "readout.norm.gain": [as_is("norm.weight"), as_is("model.norm.weight")],
+        **_gates("readout.collapse", "hc_head_", "model.hc_head.hc_"),
+        "mtp.embedding_norm.gain": as_is("mtp.0.enorm.weight"),
+        "mtp.residual_norm.gain": as_is("mtp.0.hnorm.weight"),
+        "mtp.from_embedding.kernel": Source("mtp.0.e_proj.weight"),
+        "mtp.from_residual.kernel": Source("mtp.0.h_proj.weight"),
+        "mtp.readout.norm.gain": as_is("mtp.0.norm.weight"),
+        **_gates("mtp.readout.collapse", "mtp.0.hc_head_"),
+    },
+    {
+        **_gates("attention_connection", "hc_attn_"),
+        "attention_norm.gain": as_is("attn_norm.weight"),
+        "attention.query_down.kernel": Source("attn.wq_a.weight"),
+        "attention.query_norm.gain": as_is("attn.q_norm.weight"),
+        "attention.query_up.kernel": Source("attn.wq_b.weight"),
+        "attention.kv.kernel": Source("attn.wkv.weight"),
+        "attention.kv_norm.gain": [as_is("attn.kv_norm.weight"), as_is("attn.norm.weight")],
+        "attention.sink": as_is("attn.attn_sink"),
+        "attention.output_down": Source("attn.wo_a.weight", "grouped"),
+        "attention.output_up.kernel": Source("attn.wo_b.weight"),
+        **_compressor("compressor"),
+        "attention.indexer.query.kernel": Source("attn.indexer.wq_b.weight"),
+        "attention.indexer.weights.kernel": Source("attn.indexer.weights_proj.weight"),
+        **_compressor("indexer.compressor"),
+        **_gates("ffn_connection", "hc_ffn_"),
+        "ffn_norm.gain": as_is("ffn_norm.weight"),
+        "ffn.router.kernel": Source("ffn.gate.weight"),
+        "ffn.router.bias": as_is("ffn.gate.bias"),
+        "ffn.router.hash_table": as_is("ffn.gate.tid2eid"),
+        **{
+            f"ffn.experts.{ours}": Source(f"ffn.experts.{{expert}}.{theirs}.weight")
+            for ours, theirs in _MATRICES.items()
+        },
+        **{
+            f"ffn.shared.{ours}.kernel": Source(f"ffn.shared_experts.{theirs}.weight")
+            for ours, theirs in _MATRICES.items()
+        },
+    },
+    block_prefixes=("layers.{layer}.", "model.layers.{layer}."),
+    mtp_prefix="mtp.0.",
+)

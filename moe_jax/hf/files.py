@@ -1,0 +1,39 @@
+"""Finds a model's files, in a folder or on the hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from moe_jax.errors import InputError, require
+
+
+def fetch(source: str | os.PathLike[str], *patterns: str) -> Path:
+    """The folder `source`; or a hub model's files that match `patterns`, downloaded."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder
+    require(not folder.exists(), f"{source} is a file; give the folder that holds it")
+    require(
+        isinstance(source, str) and not source.startswith((".", "/", "~")),
+        f"{source}: no such folder",
+    )
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(str(source), allow_patterns=list(patterns)))
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{source} is no folder, and the hub did not supply it: {reason}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from error
+    require(isinstance(content, dict), f"{path} must hold a JSON object")
+    return content
