@@ -1,0 +1,19 @@
+"""The `moe-jax` command."""
+
+import typer
+
+from moe_jax.cli.console import reporting_errors
+from moe_jax.cli.evaluate import evaluate_command
+from moe_jax.cli.generate import generate_command
+from moe_jax.cli.train import train_command
+
+app = typer.Typer(
+    help="Train, evaluate and sample Mixture-of-Experts language models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("train")(reporting_errors(train_command))
+app.command("eval")(reporting_errors(evaluate_command))
+app.command("generate")(reporting_errors(generate_command))

@@ -1,0 +1,67 @@
+"""`moe-jax generate`."""
+
+from typing import Annotated, Any
+
+import jax
+import typer
+
+from moe_jax.cli.arguments import ModelArguments, open_model, split_arguments
+from moe_jax.cli.console import printable
+from moe_jax.errors import require
+from moe_jax.models.decoder import Decoder
+from moe_jax.models.generation import generate
+from moe_jax.models.sampling import Sampler
+from moe_jax.train.tokenizer import Tokenizer
+
+
+def generate_command(
+    prompt: Annotated[list[str], typer.Option(help="Text to continue. Repeat it for a batch.")],
+    arguments: ModelArguments = None,
+    max_new_tokens: Annotated[int, typer.Option(min=0)] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    stop_token: Annotated[
+        list[int] | None, typer.Option(help="An id that ends the text, beside end-of-text.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+) -> None:
+    """Continue one or more prompts."""
+    Sampler(temperature, top_k, top_p)  # Refuses bad values before the weights are loaded.
+    for text in prompt:
+        require(text, "--prompt is empty")
+        require(text.encode(errors="replace").decode() == text, "--prompt is not UTF-8 text")
+    source = open_model(*split_arguments(arguments))
+    continuations = continue_texts(
+        source.load(),
+        source.tokenizer,
+        prompt,
+        stop_tokens=stop_token,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        key=jax.random.key(seed),
+    )
+    texts = (text + new for text, new in zip(prompt, continuations, strict=True))
+    typer.echo(printable("\n---\n".join(texts)))
+
+
+def continue_texts(
+    model: Decoder,
+    tokenizer: Tokenizer,
+    texts: list[str],
+    *,
+    stop_tokens: list[int] | None = None,
+    **options: Any,
+) -> list[str]:
+    end = tokenizer.end_of_text
+    stops = [*(stop_tokens or []), *([] if end is None else [end])]
+    prompts = [ids.tolist() for ids in tokenizer.encode(texts)]
+    output = generate(model, prompts, stop_tokens=stops, **options)
+    rows = zip(prompts, output.tokens.tolist(), output.lengths.tolist(), strict=True)
+    # Decoded with the prompt, since a token's leading space can depend on what precedes it.
+    return [
+        tokenizer.decode(prompt + new[:length])[len(tokenizer.decode(prompt)) :]
+        for prompt, new, length in rows
+    ]

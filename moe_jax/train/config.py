@@ -1,0 +1,82 @@
+"""The keys of a run. The shipped `default.yaml` gives the values that are not set here."""
+
+import dataclasses
+from typing import Literal
+
+from moe_jax.errors import require, require_integers, require_numbers
+from moe_jax.kernels.common import Implementation
+from moe_jax.models.config import ModelConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    path: str | None = None
+    """A file or a folder. None is the source of Python's standard library."""
+    tokenizer: str | None = None
+    """A folder, a tokenizer.json, a hub id or "bytes". None: the pretrained model's, or bytes."""
+    text_key: str = "text"
+    held_out: float = 0.05
+    """The share at the end of the corpus that is kept for evaluation."""
+    max_held_out_tokens: int = 262_144
+
+    def __post_init__(self) -> None:
+        require(self.path != "", "path is empty")
+        require(0 <= self.held_out < 1, f"held_out must lie in [0, 1), got {self.held_out}")
+        require_integers(self, "max_held_out_tokens", at_least=2)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    steps: int
+    batch_size: int
+    """Sequences per optimizer step, over all its micro-batches."""
+    seq_len: int
+    accumulation: int = 1
+    seed: int = 0
+
+    learning_rate: float
+    warmup: float = 0.05
+    """The share of the steps over which the rate rises."""
+    decay: float = 0.5
+    """The share, at the end, over which it falls towards zero."""
+    beta1: float = 0.9
+    beta2: float = 0.95
+    weight_decay: float = 0.1
+    clip_norm: float = 1.0
+
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the computation. Weights and optimizer state are always float32."""
+    remat: bool = True
+    implementation: Implementation | None = None
+
+    eval_every: int = 500
+    checkpoint_every: int = 500
+    """With 0, as for `eval_every`, only after the last step."""
+    keep_checkpoints: int = 2
+    sample_tokens: int = 200
+
+    def __post_init__(self) -> None:
+        require_integers(self, "steps", "batch_size", "accumulation", "keep_checkpoints")
+        require_integers(self, "seq_len", at_least=2)
+        require_integers(
+            self, "seed", "eval_every", "checkpoint_every", "sample_tokens", at_least=0
+        )
+        require(self.seed < 2**32, f"seed must be below 2**32, got {self.seed}")
+        require_numbers(self, "clip_norm")
+        require_numbers(self, "learning_rate", "weight_decay", "warmup", "decay", zero=True)
+        for name in ("beta1", "beta2"):
+            require(0 <= getattr(self, name) < 1, f"{name} must lie in [0, 1)")
+        require(self.warmup + self.decay <= 1, "warmup and decay are shares, together at most 1")
+        require(
+            self.batch_size % self.accumulation == 0,
+            f"accumulation ({self.accumulation}) must divide batch_size ({self.batch_size})",
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    pretrained: str | None = None
+    """The key `model.pretrained`: the checkpoint that training starts from."""

@@ -1,0 +1,50 @@
+"""The decoder of a run: new, pretrained, or read from the run's folder."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from moe_jax.errors import require
+from moe_jax.hf import load_pretrained
+from moe_jax.models.decoder import Decoder
+from moe_jax.train.checkpoints import Checkpoints
+from moe_jax.train.config import RunConfig
+from moe_jax.train.run_folder import RunFolder
+
+
+def first_model(config: RunConfig, param_dtype: Any = jnp.float32) -> Decoder:
+    """The model before any step, in training mode."""
+    if config.pretrained is None:
+        return jax.jit(lambda: _new_model(config))()
+    model = load_pretrained(
+        config.pretrained, config=config.model, param_dtype=param_dtype, **_options(config)
+    )
+    model.train()
+    return model
+
+
+def abstract_model(config: RunConfig) -> Decoder:
+    """Shapes in place of arrays."""
+    return jax.eval_shape(lambda: _new_model(config))
+
+
+def trained_model(folder: RunFolder, config: RunConfig) -> Decoder:
+    require(folder.checkpoints.exists(), f"{folder.path} has no checkpoint yet")
+    checkpoints = Checkpoints(folder.checkpoints, config.model)
+    require(checkpoints.latest_step is not None, f"{folder.path} has no checkpoint yet")
+    return checkpoints.restore("model", abstract_model(config))
+
+
+def count_parameters(model: nnx.Module) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+
+
+def _new_model(config: RunConfig) -> Decoder:
+    return Decoder(config.model, rngs=nnx.Rngs(config.train.seed), **_options(config))
+
+
+def _options(config: RunConfig) -> dict[str, Any]:
+    train = config.train
+    return {"dtype": train.dtype, "remat": train.remat, "implementation": train.implementation}

@@ -1,0 +1,63 @@
+"""Between config dataclasses and plain values, with errors that name the key."""
+
+import dataclasses
+import difflib
+import json
+from typing import Any, TypeVar, get_args, get_type_hints
+
+import pydantic
+
+from moe_jax.errors import InputError
+from moe_jax.layers.attention import AttentionConfig
+from moe_jax.layers.compressed import CompressedAttentionConfig
+
+Config = TypeVar("Config")
+
+
+def to_values(config: Any) -> Any:
+    return json.loads(json.dumps(dataclasses.asdict(config)))
+
+
+def from_values(kind: type[Config], values: Any, key: str = "") -> Config:
+    """Builds the dataclass `kind`; `key` is where it stands in the run config."""
+    if not isinstance(values, dict):
+        raise InputError(f"{key} must be a mapping of keys to values, got {values!r}")
+    hints, prefix = field_types(kind), f"{key}." if key else ""
+    for name in values:
+        if name not in hints:
+            raise unknown_key(prefix, name, list(hints))
+    for field in dataclasses.fields(kind):  # type: ignore[arg-type]
+        if field.default is dataclasses.MISSING and field.name not in values:
+            raise InputError(f"{prefix}{field.name} is required")
+    fields = {name: _field(hints[name], value, prefix + name) for name, value in values.items()}
+    try:
+        return kind(**fields)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from error
+
+
+def unknown_key(prefix: str, name: object, known: list[str]) -> InputError:
+    close = difflib.get_close_matches(str(name), known, n=1)
+    hint = f"did you mean {prefix}{close[0]}?" if close else f"the keys are {', '.join(known)}"
+    return InputError(f"unknown key {prefix}{name}; {hint}")
+
+
+def field_types(kind: Any) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+def _field(hint: Any, value: Any, key: str) -> Any:
+    options = get_args(hint) or (hint,)
+    if value is None and type(None) in options:
+        return None
+    if AttentionConfig in options and isinstance(value, dict):
+        grouped = value.get("kind", "grouped") == "grouped"
+        options = (AttentionConfig if grouped else CompressedAttentionConfig,)
+    if dataclasses.is_dataclass(options[0]):
+        return from_values(options[0], value, key)  # type: ignore[arg-type]
+    try:  # Strict JSON rules: a whole number may be a float, but "3" and true are no numbers.
+        return pydantic.TypeAdapter(hint).validate_json(json.dumps(value, default=str), strict=True)
+    except pydantic.ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Input ")
+        raise InputError(f"{key} {reason}, got {value!r}") from error

@@ -1,0 +1,123 @@
+"""Assembles a run config: shipped defaults, then a file, then KEY=VALUE overrides."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from moe_jax.errors import InputError, require
+from moe_jax.hf import pretrained_config
+from moe_jax.routing import RouterConfig
+from moe_jax.train.config import DataConfig, RunConfig
+from moe_jax.train.schema import from_values, to_values, unknown_key
+from moe_jax.train.tokenizer import Tokenizer, load_tokenizer
+
+SHIPPED = Path(__file__).parents[1] / "configs"
+SECTIONS = ["model", "data", "train"]
+TEXT_KEYS = ("model.pretrained", "data.path", "data.tokenizer", "data.text_key")
+"""Taken as typed: a path such as `2024` or `notes #2.txt` is not YAML."""
+
+Values = dict[str, Any]
+
+
+def load_config(name: str | None, overrides: Sequence[str] = ()) -> tuple[RunConfig, Tokenizer]:
+    """`name` is a YAML file, a shipped config, or None for the default."""
+    file = {} if name is None else _read_yaml(_find(name))
+    changes = parse_overrides(overrides)
+    pretrained = _overlay(file, changes).get("model", {}).get("pretrained")
+    require(
+        isinstance(pretrained, str | None), f"model.pretrained must be text, got {pretrained!r}"
+    )
+
+    base = _read_yaml(SHIPPED / ("finetune.yaml" if pretrained else "default.yaml"))
+    if pretrained:
+        base["model"] = to_values(pretrained_config(pretrained))
+        if "pretrained" not in file.get("model", {}):
+            file.pop("model", None)  # It describes the model that the checkpoint replaces.
+    values = _merge(_merge(base, file), changes)
+    values["model"].pop("pretrained", None)
+
+    data = from_values(DataConfig, values.get("data", {}), "data")
+    source = data.tokenizer
+    if source is None and pretrained:
+        is_byte_level = values["model"]["vocab_size"] == 256
+        source = "bytes" if is_byte_level else pretrained
+    tokenizer = load_tokenizer(source or "bytes")
+    if values["model"].get("vocab_size") is None:
+        values["model"]["vocab_size"] = tokenizer.vocab_size
+    values |= {"data": to_values(data), "pretrained": pretrained}
+    return from_values(RunConfig, values), tokenizer
+
+
+def override(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
+    return from_values(RunConfig, _merge(to_values(config), parse_overrides(overrides)))
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def parse_overrides(overrides: Sequence[str]) -> Values:
+    def parse(argument: str) -> Values:
+        key, equals, text = argument.partition("=")
+        require(equals and key, f"expected KEY=VALUE, got {argument!r}")
+        value = text if key in TEXT_KEYS and text != "null" else _parse_yaml(text, key)
+        return _checked(reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value))
+
+    return reduce(_overlay, map(parse, overrides), {})
+
+
+def _find(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    shipped = shipped_names()
+    require(name in shipped, f"{name} is no file and no shipped config ({', '.join(shipped)})")
+    return SHIPPED / f"{name}.yaml"
+
+
+def _read_yaml(path: Path) -> Values:
+    values = _parse_yaml(path.read_bytes(), str(path))
+    require(isinstance(values, dict | None), f"{path} must hold the sections {', '.join(SECTIONS)}")
+    return _checked(
+        {name: section for name, section in (values or {}).items() if section is not None}
+    )
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:  # YAML 1.2: 1e-3 is a number, and a repeated key is an error.
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{origin}{line}: {getattr(error, 'problem', None) or error}") from error
+
+
+def _checked(values: Values) -> Values:
+    for name, section in values.items():
+        if name not in SECTIONS:
+            raise unknown_key("", name, SECTIONS)
+        require(isinstance(section, dict), f"{name} must be a mapping of keys to values")
+    return values
+
+
+def _overlay(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: _overlay(base.get(key), value) for key, value in changes.items()}
+
+
+def _merge(base: Values, changes: Values) -> Values:
+    """An overlay, except that a router preset or another family of attention starts afresh."""
+    model, new = dict(base.get("model", {})), dict(changes.get("model", {}))
+    if isinstance(router := new.get("router"), dict) and "preset" in router:
+        model["router"] = dataclasses.asdict(RouterConfig.preset(router["preset"]))
+        new["router"] = {key: value for key, value in router.items() if key != "preset"}
+    old_attention, attention = model.get("attention"), new.get("attention")
+    if isinstance(old_attention, dict) and isinstance(attention, dict) and "kind" in attention:
+        kinds = old_attention.get("kind", "grouped"), attention["kind"]
+        if kinds.count("grouped") == 1:
+            del model["attention"]
+    return _overlay(base | {"model": model}, changes | {"model": new})

@@ -1,0 +1,78 @@
+"""One optimizer step, compiled whole."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import lax
+from jaxtyping import Array
+
+from moe_jax.models.decoder import Decoder
+from moe_jax.models.loss import count_totals, lm_loss
+from moe_jax.routing.noise import row_keys
+from moe_jax.train.config import TrainConfig
+from moe_jax.train.corpus import Batch
+from moe_jax.train.metrics import step_metrics
+from moe_jax.train.optimizer import learning_rate, make_optimizer
+
+
+class TrainState(NamedTuple):
+    model: Decoder
+    optimizer: optax.OptState
+
+
+def initial_state(model: Decoder, config: TrainConfig) -> TrainState:
+    return TrainState(model, jax.jit(make_optimizer(config).init)(nnx.state(model, nnx.Param)))
+
+
+def make_step(config: TrainConfig) -> Callable[..., tuple[TrainState, dict[str, Array]]]:
+    """`step(state, batch, steps_done)` gives the next state and its metrics, and uses up `state`."""
+    optimizer = make_optimizer(config)
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(state: TrainState, batch: Batch, done: Array) -> tuple[TrainState, dict[str, Array]]:
+        graph, params, buffers = nnx.split(state.model, nnx.Param, ...)
+        # A key per row, so that the noise does not depend on the micro-batches.
+        noise = jax.random.fold_in(jax.random.fold_in(jax.random.key(config.seed), 1), done)
+        rows = (*batch, row_keys(noise, len(batch.tokens)))
+
+        def count(tokens: Array, segment_ids: Array, keys: Array) -> Any:
+            return count_totals(state.model, tokens, segment_ids, key=keys)
+
+        totals = _accumulate(count, rows, config.accumulation) if config.accumulation > 1 else None
+
+        def loss_of(params: Any, tokens: Array, segment_ids: Array, keys: Array) -> Any:
+            model = nnx.merge(graph, params, buffers)
+            return lm_loss(model, tokens, segment_ids, key=keys, totals=totals)
+
+        gradient = partial(jax.value_and_grad(loss_of, has_aux=True), params)
+        (loss, stats), grads = _accumulate(gradient, rows, config.accumulation)
+
+        updates, optimizer_state = optimizer.update(grads, state.optimizer, params)
+        model = nnx.merge(graph, optax.apply_updates(params, updates), buffers)
+        model.update_bias(stats)
+        metrics = {
+            "loss": loss,
+            "grad_norm": optax.tree.norm(grads),
+            "learning_rate": learning_rate(config, done),
+        }
+        return TrainState(model, optimizer_state), metrics | step_metrics(stats)
+
+    return step
+
+
+def _accumulate(function: Callable[..., Any], rows: tuple[Any, ...], parts: int) -> Any:
+    """The sum of `function` over equal parts of the rows."""
+    if parts == 1:
+        return function(*rows)
+    split = [x.reshape(parts, -1, *x.shape[1:]) for x in rows]
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *(x[0] for x in split)))
+
+    def add(total: Any, part: list[Array]) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, function(*part)), None
+
+    return lax.scan(add, zeros, split)[0]
