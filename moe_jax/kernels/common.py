@@ -26,11 +26,6 @@ def device_class() -> str:
     return "gpu" if hopper else "other"
 
 
-def product(spec: str, a: Array, b: Array) -> Array:
-    """An einsum with a float32 result, without which bfloat16 takes a slow path on CPU."""
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
-
-
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -43,11 +38,3 @@ def pad_axis(x: Array, axis: int, size: int, value: float = 0) -> Array:
     """Pads the end of `axis` until it is `size` long."""
     widths = [(0, size - x.shape[axis] if i == axis else 0, 0) for i in range(x.ndim)]
     return lax.pad(x, jnp.asarray(value, x.dtype), widths)
-
-
-def as_bits(x: Array, dtype: jnp.dtype) -> Array:
-    """`x` in `dtype`, for a buffer that a loop updates; `.view(dtype)` reads it back.
-
-    On CPU, jax 0.10 rewrites a whole bfloat16 buffer to update a slice, but not an integer one.
-    """
-    return x.astype(dtype).view(jnp.uint16 if dtype == jnp.bfloat16 else dtype)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels.chunks import Span, add_rows, chunk_budget, even_chunk, slice_rows
-from moe_jax.kernels.common import pad_axis, product, round_up
+from moe_jax.kernels.common import device_class, pad_axis, round_up
+from moe_jax.kernels.products import product
 
 Carry = TypeVar("Carry")
 
@@ -114,6 +115,8 @@ def plan_tiling(
         block, gather = support.indices.shape[-1], True
     per_query = max(heads * max(block, 2 * window, width), block * width * gather)
     chunk = min(max(chunk_budget() // (batch * per_query), 16), 512)
+    if window and device_class() == "cpu":  # A band wastes as many keys as its chunk is long.
+        chunk = min(chunk, max(window // 2, 32))
     return Tiling(even_chunk(length, chunk), block, gather)
 
 

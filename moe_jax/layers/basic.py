@@ -7,7 +7,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.common import product
+from moe_jax.kernels.products import project
 
 
 def init_matrix(rngs: nnx.Rngs, shape: tuple[int, ...], dtype: DTypeLike) -> nnx.Param:
@@ -36,8 +36,7 @@ class Linear(nnx.Module):
 
     def in_float32(self, x: Float[Array, "*tokens d_in"]) -> Float[Array, "*tokens d_out"]:
         """The result before it is rounded."""
-        y = product("ti,io->to", x.reshape(-1, x.shape[-1]), self.kernel[...].astype(x.dtype))
-        y = y.reshape(*x.shape[:-1], y.shape[-1])
+        y = project(x, self.kernel[...])
         return y if self.bias is None else y + self.bias[...]
 
 

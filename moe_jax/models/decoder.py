@@ -12,7 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_ids, require_shape
-from moe_jax.kernels.common import Implementation, check_implementation, product
+from moe_jax.kernels.common import Implementation, check_implementation
+from moe_jax.kernels.products import project
 from moe_jax.layers.moe import MoE
 from moe_jax.models.block import Block, LayerStats, Tokens
 from moe_jax.models.config import ModelConfig
@@ -97,7 +98,7 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: Float[Array, "*tokens d_model"]) -> Float[Array, "*tokens vocab"]:
         head = (self.embedding if self.head is None else self.head)[...]
-        return product("...d,vd->...v", hidden, head.astype(self.dtype)) * self.config.logit_scale
+        return project(hidden, head.T) * self.config.logit_scale
 
     def init_cache(self, batch: int, capacity: int) -> list[Any]:
         """Room for `capacity` tokens per row."""

@@ -128,9 +128,10 @@ def _measure(
     start = documents.start if by_document and packed else None
     pools = sum_pools(config, selected, probabilities, real, start)
     pool = jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), pools)
+    balance_sums = jnp.zeros(3, logits.dtype)
     if by_document:
         balance_sums = balance_losses(config, pools).sum(0)
-    else:
+    elif config.loss_scope == "micro_batch":
         balance_sums = balance_losses(config, pool) * pool.tokens
 
     entropy = jax.scipy.special.entr(lax.stop_gradient(probabilities)).sum(-1)

@@ -30,7 +30,7 @@ def initial_state(model: Decoder, config: TrainConfig) -> TrainState:
 
 
 def make_step(config: TrainConfig) -> Callable[..., tuple[TrainState, dict[str, Array]]]:
-    """`step(state, batch, steps_done)` gives the next state and its metrics, and uses up `state`."""
+    """`step(state, batch, steps_done)` gives the next state and metrics. It uses up `state`."""
     optimizer = make_optimizer(config)
 
     @partial(jax.jit, donate_argnums=0)

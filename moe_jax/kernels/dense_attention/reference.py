@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from moe_jax.kernels.chunks import MASKED, Span
-from moe_jax.kernels.common import product
+from moe_jax.kernels.products import product
 
 
 def attend(queries: Array, keys: Array, values: Array, span: Span, scale: float) -> Array:

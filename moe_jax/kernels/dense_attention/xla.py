@@ -9,7 +9,8 @@ from einops import rearrange
 from jaxtyping import Array
 
 from moe_jax.kernels.chunks import MASKED, Span, add_rows, even_chunk, over_chunks, slice_rows
-from moe_jax.kernels.common import pad_axis, product, round_up
+from moe_jax.kernels.common import pad_axis, round_up
+from moe_jax.kernels.products import product
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))

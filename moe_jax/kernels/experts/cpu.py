@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.common import as_bits, product
 from moe_jax.kernels.experts.mlp import Activation, ExpertMatrices, weighted_hidden
-from moe_jax.kernels.experts.schedule import Tile, Visit, make_schedule, over_experts
+from moe_jax.kernels.experts.schedule import Tile, Visit, make_schedule, over_experts, tile_heights
+from moe_jax.kernels.products import as_bits, outer_product, product
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -45,7 +45,8 @@ def _forward(
     layer: tuple[Array, ...] = (),
 ) -> tuple[Array, Any]:
     num_experts, _, d_expert = matrices.gate.shape[-3:]
-    schedule = make_schedule(experts, num_experts)
+    heights = tile_heights(experts.size, matrices.gate.shape)
+    schedule = make_schedule(experts, num_experts, heights)
     k = experts.shape[1]
 
     def run_expert(visit: Visit, carry: Any) -> Any:
@@ -66,7 +67,7 @@ def _forward(
 
     blank = as_bits(jnp.zeros((len(schedule.assignments), 2 * d_expert)), x.dtype)
     start = jnp.zeros_like(x, jnp.float32), blank
-    y, saved = over_experts(schedule, experts.size, run_expert, start)
+    y, saved = over_experts(schedule, heights, run_expert, start)
     return y.astype(x.dtype), (x, weights, matrices, schedule, saved)
 
 
@@ -80,7 +81,10 @@ def _backward(activation: Activation, residuals: Any, dy: Array) -> tuple[Any, .
         def run_tile(tile: Tile, carry: Any) -> Any:
             dx, dweights, dgate_up, ddown = carry
             rows, drows = _gather(x, tile, k), _gather(dy, tile, k)
-            projected = lax.dynamic_slice_in_dim(saved, tile.start, visit.height)
+            # A gather, because XLA fuses a dynamic slice into its users and then runs them scalar.
+            projected = saved.at[tile.start + jnp.arange(visit.height)].get(
+                mode="promise_in_bounds"
+            )
             hidden, pull_back = jax.vjp(
                 partial(_hidden, activation),
                 _zero_invalid(projected, tile).view(x.dtype).astype(jnp.float32),
@@ -91,8 +95,8 @@ def _backward(activation: Activation, residuals: Any, dy: Array) -> tuple[Any, .
             return (
                 _scatter_add(dx, product("rf,df->rd", dprojected, gate_up), tile, k),
                 _scatter_add(dweights, dweight, tile),
-                dgate_up + _outer(rows, dprojected),
-                ddown + _outer(hidden.astype(x.dtype), drows),
+                dgate_up + outer_product(rows, dprojected),
+                ddown + outer_product(hidden.astype(x.dtype), drows),
             )
 
         dx, dweights, dmatrices = carry
@@ -110,24 +114,13 @@ def _backward(activation: Activation, residuals: Any, dy: Array) -> tuple[Any, .
         jnp.zeros_like(weights.ravel()),
         jax.tree.map(lambda w: as_bits(jnp.zeros_like(w), w.dtype), matrices),
     )
-    dx, dweights, dmatrices = over_experts(schedule, weights.size, run_expert, start)
+    heights = tile_heights(weights.size, matrices.gate.shape)
+    dx, dweights, dmatrices = over_experts(schedule, heights, run_expert, start)
     dmatrices = jax.tree.map(lambda bits, w: bits.view(w.dtype), dmatrices, matrices)
     return dx.astype(x.dtype), None, dweights.reshape(weights.shape), dmatrices
 
 
 apply_experts.defvjp(_forward, _backward)
-
-
-def _outer(left: Array, right: Array) -> Array:
-    """`left.T @ right`."""
-    rows, width = left.shape
-    if left.dtype != jnp.bfloat16 or width % 64:
-        return product("ra,rb->ab", left, right)
-    # jax 0.10 has a bfloat16 kernel only for an untransposed left side. Transposing integers
-    # hides the transposition from it, and strips of 64 columns keep it in cache.
-    strips = as_bits(left, left.dtype).reshape(rows, -1, 64).swapaxes(0, 1)
-    strips = lax.optimization_barrier(lax.optimization_barrier(strips).swapaxes(1, 2))
-    return product("ar,rb->ab", strips.reshape(width, rows).view(left.dtype), right)
 
 
 def _hidden(activation: Activation, projected: Array, weights: Array) -> Array:

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.common import product
 from moe_jax.kernels.experts.mlp import Activation, ExpertMatrices
+from moe_jax.kernels.products import product
 
 
 def apply_experts(

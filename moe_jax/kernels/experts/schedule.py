@@ -58,16 +58,21 @@ class Visit(NamedTuple):
         return lax.fori_loop(0, -(-self.size // self.height), step, carry)
 
 
-def tile_heights(assignments: int, num_experts: int) -> tuple[int, ...]:
+def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """For matrices of shape [..., experts, d_model, d_expert]."""
+    num_experts, d_model, d_expert = shape[-3:]
     mean_load = ceil_div(assignments, num_experts)
     if mean_load <= 4:  # Reading the matrices is the whole cost.
         return (8,)
     load = min(mean_load, LARGEST_MEAN_LOAD)
+    if d_model * d_expert <= 2**15:  # Small products gain less than more heights cost to compile.
+        return (round_up(ceil_div(load, 2), 32),)
     return tuple(sorted({round_up(math.ceil(load * share), 32) for share in HEIGHTS_PER_MEAN_LOAD}))
 
 
-def make_schedule(experts: Int[Array, "tokens k"], num_experts: int) -> Schedule:
-    heights = tile_heights(experts.size, num_experts)
+def make_schedule(
+    experts: Int[Array, "tokens k"], num_experts: int, heights: tuple[int, ...]
+) -> Schedule:
     flat = flat_experts(experts, num_experts)
     sizes = group_sizes(flat, num_experts)
 
@@ -88,7 +93,10 @@ def make_schedule(experts: Int[Array, "tokens k"], num_experts: int) -> Schedule
 
 
 def over_experts(
-    schedule: Schedule, assignments: int, body: Callable[[Visit, Carry], Carry], carry: Carry
+    schedule: Schedule,
+    heights: tuple[int, ...],
+    body: Callable[[Visit, Carry], Carry],
+    carry: Carry,
 ) -> Carry:
     """Folds `body` over the experts that have rows.
 
@@ -99,7 +107,7 @@ def over_experts(
         rows = schedule.starts[i], schedule.sizes[i], height, schedule.assignments
         return body(Visit(schedule.experts[i], *rows), carry)
 
-    for i, height in enumerate(tile_heights(assignments, len(schedule.experts))):
+    for i, height in enumerate(heights):
         first, stop = schedule.first_visit[i], schedule.first_visit[i + 1]
         carry = lax.fori_loop(first, stop, partial(step, height), carry)
     return carry

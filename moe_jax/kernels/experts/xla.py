@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from moe_jax.kernels.common import ceil_div, product, round_up
+from moe_jax.kernels.common import ceil_div, round_up
+from moe_jax.kernels.products import product
 
 
 class _Tiles(NamedTuple):

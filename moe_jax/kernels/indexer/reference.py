@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from moe_jax.kernels.chunks import MASKED, Span
-from moe_jax.kernels.common import product
 from moe_jax.kernels.indexer.inputs import IndexInputs, Teacher, sum_heads
+from moe_jax.kernels.products import product
 from moe_jax.kernels.support import Support, dense_mask
 
 

@@ -7,8 +7,9 @@ from jax import lax
 from jaxtyping import Array
 
 from moe_jax.kernels.chunks import Span, chunk_budget, even_chunk, over_chunks, slice_rows
-from moe_jax.kernels.common import pad_axis, product, round_up
+from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.indexer.inputs import IndexInputs, sum_heads
+from moe_jax.kernels.products import product
 
 
 def select(index: IndexInputs, visible: Span, top_k: int) -> Array:

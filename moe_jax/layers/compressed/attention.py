@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.documents import find_documents
 from moe_jax.errors import require
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.common import Implementation, check_implementation, product
+from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.indexer import (
     IndexInputs,
     Teacher,
@@ -20,6 +20,7 @@ from moe_jax.kernels.indexer import (
     indexer_loss,
     select_entries,
 )
+from moe_jax.kernels.products import product
 from moe_jax.kernels.sparse_attention import sparse_attention
 from moe_jax.layers.basic import Linear, RMSNorm, init_matrix, rms
 from moe_jax.layers.compressed.compressor import Compressor, CompressorCache

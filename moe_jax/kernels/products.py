@@ -1,0 +1,62 @@
+"""Matrix products with float32 results, arranged so that bfloat16 takes the fast path."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from moe_jax.kernels.common import device_class
+
+
+def product(spec: str, a: Array, b: Array) -> Array:
+    """An einsum. On CPU, bfloat16 is fast only if the result is float32."""
+    left, right, result = (set(indices) for indices in spec.replace("->", ",").split(","))
+    if left & right & result and device_class() == "cpu":
+        # jax 0.10 compiles some batched bfloat16 products that it then cannot run.
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+
+
+def outer_product(
+    left: Float[Array, "rows a"], right: Float[Array, "rows b"]
+) -> Float[Array, "a b"]:
+    """`left.T @ right`."""
+    rows, width = left.shape
+    if left.dtype != jnp.bfloat16 or width % 64 or device_class() != "cpu":
+        return product("ra,rb->ab", left, right)
+    # jax 0.10 has a bfloat16 kernel only for an untransposed left side. Transposing integers
+    # hides the transposition from it, and strips of 64 columns keep it in cache.
+    strips = as_bits(left, left.dtype).reshape(rows, width // 64, 64).swapaxes(0, 1)
+    strips = lax.optimization_barrier(lax.optimization_barrier(strips).swapaxes(1, 2))
+    return product("ar,rb->ab", strips.reshape(width, rows).view(left.dtype), right)
+
+
+def project(x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"]) -> Float[Array, "*tokens b"]:
+    """`x @ matrix` with operands in `x.dtype`, in the backward pass too."""
+    rows = x.reshape(-1, x.shape[-1])
+    y = _matmul(rows, matrix) if x.dtype.itemsize >= 4 else _narrow_matmul(rows, matrix)
+    return y.reshape(*x.shape[:-1], matrix.shape[1])
+
+
+def _matmul(rows: Array, matrix: Array) -> Array:
+    return product("ra,ab->rb", rows, matrix.astype(rows.dtype))
+
+
+def _narrow_backward(operands: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    # Left in float32, the cotangent would promote both products, at half the speed or less.
+    rows, matrix = operands
+    dy = dy.astype(rows.dtype)
+    drows = product("rb,ab->ra", dy, matrix.astype(rows.dtype))
+    return drows.astype(rows.dtype), outer_product(rows, dy).astype(matrix.dtype)
+
+
+_narrow_matmul = jax.custom_vjp(_matmul)
+_narrow_matmul.defvjp(lambda *operands: (_matmul(*operands), operands), _narrow_backward)
+
+
+def as_bits(x: Array, dtype: jnp.dtype) -> Array:
+    """`x` in `dtype`, for a buffer that a loop updates; `.view(dtype)` reads it back.
+
+    On CPU, jax 0.10 rewrites a whole bfloat16 buffer to update a slice, but not an integer one.
+    """
+    return x.astype(dtype).view(jnp.uint16 if dtype == jnp.bfloat16 else dtype)

@@ -1,0 +1,117 @@
+"""Comparisons, random inputs and tiny models."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import moe_jax as mj
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """Each array agrees to `tolerance` of its largest value."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
+    for (path, a), b in pairs:
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        where = jax.tree_util.keystr(path)
+        assert a.shape == b.shape, where
+        assert np.isfinite(a).all(), where
+        error, largest = np.abs(a - b).max(initial=0), np.abs(b).max(initial=0)
+        assert error <= tolerance * largest + 1e-9, f"{where}: off by {error} in {largest}"
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def random_tokens(seed, *shape):
+    return np.random.default_rng(seed).integers(0, 61, shape, np.int32)
+
+
+def value_and_grads(function, *args):
+    """The output, and every argument's gradient under a fixed random cotangent."""
+
+    def run(*args):
+        output, pull_back = jax.vjp(function, *args)
+        return output, pull_back(jnp.asarray(normal(99, *output.shape), output.dtype))
+
+    return jax.jit(run)(*args)
+
+
+def temporaries(function, *args):
+    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def randomized(build, seed=0):
+    """The module that `build(rngs)` makes, with every float random: no gain is 1, no bias 0."""
+    random = np.random.default_rng(seed)
+    graph, state = nnx.split(nnx.eval_shape(lambda: build(nnx.Rngs(0))))
+
+    def fill(path, leaf):
+        name = jax.tree_util.keystr(path)
+        if "hash_table" in name:
+            return jnp.asarray(
+                np.argsort(random.random((*leaf.shape[:-1], 4)))[..., : leaf.shape[-1]]
+            )
+        values = random.standard_normal(leaf.shape, np.float32)
+        if "gain" in name:
+            values = 1 + 0.2 * values
+        elif any(part in name for part in ("kernel", "experts", "output_down")):
+            values /= leaf.shape[-2] ** 0.5
+        else:
+            values *= 0.3
+        return jnp.asarray(values, leaf.dtype)
+
+    return nnx.merge(graph, jax.tree.map_with_path(fill, state))
+
+
+COMPRESSED = mj.CompressedAttentionConfig(
+    num_heads=4,
+    head_dim=8,
+    rope_dim=4,
+    query_rank=12,
+    output_groups=2,
+    output_rank=6,
+    window=5,
+    heavy_ratio=8,
+    indexer=mj.IndexerConfig(num_heads=3, head_dim=8, top_k=3),
+    compressed_rope=mj.Rope(1000.0, mj.Yarn(4.0, 32)),
+)
+GROUPED = mj.ModelConfig(
+    vocab_size=61,
+    d_model=16,
+    num_layers=3,
+    attention=mj.AttentionConfig(num_heads=4, num_kv_heads=2, head_dim=8, qk_norm=True),
+    router=mj.RouterConfig(4, 2, expert_loss=0.1, z_loss=0.01, bias_update="sign"),
+    d_expert=12,
+)
+V4 = dataclasses.replace(
+    GROUPED,
+    attention=COMPRESSED,
+    attention_cycle=("window", "sparse", "heavy"),
+    router=mj.RouterConfig.preset("deepseek_v4", num_experts=4, top_k=2, expert_loss=0.1),
+    shared_experts=1,
+    hash_layers=1,
+    swiglu_limit=1.5,
+    hyper_connections=mj.HyperConfig(streams=2),
+    mtp=True,
+)
+
+
+@functools.cache
+def tiny_model(config=GROUPED, **options):
+    return randomized(lambda rngs: mj.Decoder(config, **options, rngs=rngs))
+
+
+def loss_and_grads(model, *args, **options):
+    """((loss, stats), gradients)."""
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(params):
+        return mj.lm_loss(nnx.merge(graph, params, rest), *args, **options)
+
+    return jax.value_and_grad(loss, has_aux=True)(params)

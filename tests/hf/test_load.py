@@ -1,0 +1,102 @@
+import re
+
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import moe_jax as mj
+from tests.hf.checkpoints import GRANITE_SETTINGS, V4_SETTINGS, granite_tensors, v4_tensors, write
+
+FUSED = "model.layers.1.block_sparse_moe.input_linear.weight"
+
+
+def test_tensors_land_in_their_layers(tmp_path):
+    tensors = {name: x.astype(ml_dtypes.bfloat16) for name, x in granite_tensors().items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    model = mj.load_pretrained(write(tmp_path, GRANITE_SETTINGS, tensors))
+    ffn = model.layers.period[0].ffn
+    assert_array_equal(ffn.experts.up[1], tensors[FUSED][:, 12:].swapaxes(1, 2).astype(np.float32))
+    assert model.head is None
+    assert ffn.router.deterministic
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: t.pop(FUSED), f"1 missing: {FUSED}"),
+        (lambda t: t.update(extra=t[FUSED]), "1 unused: extra"),
+        (
+            lambda t: t.update({FUSED: t[FUSED][:3]}),
+            f"{FUSED} is (3, 24, 16), expected (4, 24, 16)",
+        ),
+        (lambda t: t.update({FUSED: t[FUSED].astype(np.int32)}), f"{FUSED} holds integers"),
+        (lambda t: t.update({"lm_head.weight": np.ones((256, 16))}), "lm_head.weight differs"),
+    ],
+)
+def test_a_wrong_tensor_is_named(edit, message, tmp_path):
+    edit(tensors := granite_tensors())
+    with pytest.raises(mj.InputError, match=re.escape(message)):
+        mj.load_pretrained(write(tmp_path, GRANITE_SETTINGS, tensors))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (GRANITE_SETTINGS | {"model_type": "bert"}, "model_type must be one of"),
+        (GRANITE_SETTINGS | {"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"),
+        (GRANITE_SETTINGS | {"rope_scaling": {"type": "dynamic"}}, "rope_type must be one of"),
+        (GRANITE_SETTINGS | {"quantization_config": {"bits": 4}}, "quantization_config="),
+        ({"model_type": "qwen3_moe"}, "'num_hidden_layers' is missing"),
+        (V4_SETTINGS | {"norm_topk_prob": False}, "norm_topk_prob=False is not supported"),
+        (V4_SETTINGS | {"n_shared_experts": 2}, "n_shared_experts=2 is not supported"),
+        (V4_SETTINGS | {"compress_ratios": [2]}, "each of compress_ratios must be one of"),
+    ],
+)
+def test_an_unsupported_setting_is_named(settings, message, tmp_path):
+    with pytest.raises(mj.InputError, match=re.escape(message)):
+        mj.load_pretrained(write(tmp_path, settings, granite_tensors()))
+
+
+def test_absent_and_cut_files_are_named(tmp_path):
+    with pytest.raises(mj.InputError, match="no such folder"):
+        mj.load_pretrained(tmp_path / "nowhere")
+    weights = write(tmp_path, GRANITE_SETTINGS, granite_tensors()) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    with pytest.raises(mj.InputError, match=r"model\.safetensors cannot be read"):
+        mj.load_pretrained(tmp_path)
+    weights.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(mj.InputError, match="pickled weights are not read"):
+        mj.load_pretrained(tmp_path)
+
+
+def test_v4_keeps_its_mtp_block_and_its_float32_state(tmp_path):
+    tensors = v4_tensors() | {"layers.0.ffn.gate.bias": np.float32([7.001, 7.002])}
+    model = mj.load_pretrained(write(tmp_path, V4_SETTINGS, tensors), dtype=jnp.bfloat16)
+    block = model.layers.prefix[0]
+    assert block.ffn.experts.up.dtype == jnp.bfloat16
+    assert_array_equal(block.ffn.router.bias[...], np.float32([7.001, 7.002]))
+    assert_array_equal(model.mtp.block.attention.sink[...], tensors["mtp.0.attn.attn_sink"])
+    assert_array_equal(model.mtp.readout.collapse.kernel[...], tensors["mtp.0.hc_head_fn"].T)
+
+
+def test_v4_fp8_and_fp4_are_dequantised(tmp_path):
+    fp8, fp4 = "layers.0.attn.wq_a", "layers.0.ffn.experts.1.w2"
+    tensors = v4_tensors() | {
+        f"{fp8}.weight": np.full((130, 160), 1.5, ml_dtypes.float8_e4m3fn),
+        f"{fp8}.scale": np.float32([[1, 2], [3, 4]]),
+        f"{fp4}.weight": np.full((160, 16), 0xF3, np.uint8).view(np.int8),
+        f"{fp4}.scale": np.full((160, 1), 128, np.uint8).view(ml_dtypes.float8_e8m0fnu),
+    }
+    block = mj.load_pretrained(write(tmp_path, V4_SETTINGS, tensors)).layers.prefix[0]
+    assert_array_equal(block.attention.query_down.kernel[127:129, 127:129].T, [[1.5, 3], [4.5, 6]])
+    assert_array_equal(block.ffn.experts.down[1, :, 0], [3, -12] * 16)
+
+    del tensors[f"{fp8}.scale"]
+    with pytest.raises(mj.InputError, match=f"{fp8}.scale is missing"):
+        mj.load_pretrained(write(tmp_path, V4_SETTINGS, tensors))
+    with pytest.raises(mj.InputError, match=f"1 unused: {fp8}.scale"):
+        mj.load_pretrained(
+            write(tmp_path, V4_SETTINGS, v4_tensors() | {f"{fp8}.scale": np.ones(1)})
+        )

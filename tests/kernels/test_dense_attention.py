@@ -1,0 +1,48 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from moe_jax.documents import find_documents
+from moe_jax.kernels.chunks import Span
+from moe_jax.kernels.dense_attention import dense_attention
+from tests.helpers import assert_close, normal, temporaries, value_and_grads
+
+
+def causal(segment_ids):
+    documents = find_documents(segment_ids, segment_ids.shape)
+    return Span(documents.start, documents.start + documents.position + documents.real)
+
+
+def inputs(length):
+    return normal(0, 2, length, 4, 8), normal(1, 2, length, 2, 8), normal(2, 2, length, 2, 8)
+
+
+@pytest.mark.parametrize("length", [1, 50, 301])
+def test_causal_attention_equals_jax(length):
+    ours = partial(dense_attention, span=causal(np.ones((2, length), int)), scale=0.3)
+    theirs = partial(jax.nn.dot_product_attention, is_causal=True, scale=0.3)
+    actual, expected = (value_and_grads(f, *inputs(length)) for f in (ours, theirs))
+    if length == 1:  # One key leaves the logits without a gradient.
+        actual, expected = (actual[0], actual[1][2]), (expected[0], expected[1][2])
+    assert_close(actual, expected)
+
+
+def test_packing_and_padding_equal_the_reference():
+    segment_ids = np.array([np.repeat([0, 1, 2, 1, 0], [130, 3, 140, 20, 8]), np.zeros(301, int)])
+    attend = partial(dense_attention, span=causal(segment_ids), scale=0.3)
+    actual = value_and_grads(attend, *inputs(301))
+    assert_close(actual, value_and_grads(partial(attend, use_reference=True), *inputs(301)))
+    assert not actual[0][segment_ids == 0].any()
+
+
+def test_memory_is_linear_in_the_length():
+    def measure(length):
+        def loss(q, k, v):
+            return dense_attention(q, k, v, causal(jnp.ones((2, length), int)), scale=1.0).sum()
+
+        return temporaries(jax.grad(loss, (0, 1, 2)), *inputs(length))
+
+    assert measure(16384) <= 4.2 * measure(4096)

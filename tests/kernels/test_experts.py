@@ -1,0 +1,157 @@
+"""One suite for every back end of the expert operation."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.experimental.pallas import tpu as pltpu
+
+from moe_jax import ExpertMatrices, InputError, SwiGLU, apply_experts
+from moe_jax.kernels.experts import grouped
+from moe_jax.kernels.experts.tpu import Megablox
+from moe_jax.kernels.experts.xla import BatchedProducts
+from tests.helpers import assert_close, normal, temporaries, value_and_grads
+
+
+class Poisoned(BatchedProducts):
+    """Leaves NaN past the last group, as a kernel that does not write there may."""
+
+    def matmul(self, rows, matrices, sizes, **options):
+        result = super().matmul(rows, matrices, sizes, **options)
+        return jnp.where((jnp.arange(len(rows)) < sizes.sum())[:, None], result, jnp.nan)
+
+
+def through(kernel):
+    return lambda *args, activation: grouped.apply_experts(*args, activation, kernel)
+
+
+BACK_ENDS = {
+    "cpu": apply_experts,
+    "batched": through(BatchedProducts()),
+    "poisoned": through(Poisoned(row_multiple=16)),
+    "tpu": through(Megablox(row_multiple=32, interpret=pltpu.InterpretParams())),
+}
+
+
+def problem(tokens, k, experts, d_model, d_expert, dtype=jnp.float32, seed=0):
+    shapes = (d_model, d_expert), (d_model, d_expert), (d_expert, d_model)
+    matrices = (normal(seed + i, experts, *s) / s[0] ** 0.5 for i, s in enumerate(shapes))
+    matrices = ExpertMatrices(*(jnp.asarray(matrix, dtype) for matrix in matrices))
+    x = jnp.asarray(normal(seed + 3, tokens, d_model), dtype)
+    return x, normal(seed + 4, tokens, k), matrices
+
+
+def run(back_end, experts, x, weights, matrices, limit=None):
+    def function(x, weights, matrices):
+        return back_end(x, jnp.asarray(experts), weights, matrices, activation=SwiGLU(limit))
+
+    return value_and_grads(function, x, weights, matrices)
+
+
+reference = partial(apply_experts, implementation="reference")
+
+ROUTINGS = {
+    "random": lambda r: np.argsort(r.random((37, 5)))[:, :2],
+    "first, middle and last empty": lambda r: np.tile([1, 3], (37, 1)),
+    "some none": lambda r: r.integers(-1, 5, (37, 2)),
+    "all none": lambda r: np.full((37, 2), -1),
+    "one token": lambda r: np.array([[4, 0]]),
+}
+
+
+def test_the_reference_is_a_loop_over_tokens():
+    x, weights, matrices = problem(6, 2, 3, 5, 4)
+    experts = np.array([[0, 1], [2, -1], [1, 1], [-1, -1], [2, 0], [3, 0]])
+    expected = np.zeros_like(x)
+    for (token, choice), expert in np.ndenumerate(experts):
+        if 0 <= expert < 3:
+            gate, up, down = (np.asarray(matrix[expert]) for matrix in matrices)
+            g, u = np.minimum(x[token] @ gate, 0.5), np.clip(x[token] @ up, -0.5, 0.5)
+            expected[token] += weights[token, choice] * (g / (1 + np.exp(-g)) * u) @ down
+    assert_close(reference(x, experts, weights, matrices, activation=SwiGLU(0.5)), expected)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_values_and_gradients(back_end, routing):
+    experts = ROUTINGS[routing](np.random.default_rng(0))
+    inputs = problem(*experts.shape, 5, 19, 13)
+    actual = run(BACK_ENDS[back_end], experts, *inputs, limit=1.0)
+    assert_close(actual, run(reference, experts, *inputs, limit=1.0))
+    idle = np.setdiff1d(np.arange(5), experts)
+    assert not any(np.asarray(gradient)[idle].any() for gradient in actual[1][2])
+
+
+@pytest.mark.parametrize("back_end", ["cpu", "batched"])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_skew_over_every_tile_height(back_end, dtype):
+    loads = [0, 1, 30, 60, 90, 150, 220, 449]
+    experts = np.random.default_rng(0).permutation(np.repeat(np.arange(8), loads)).reshape(-1, 2)
+    inputs = problem(500, 2, 8, 256, 192, dtype)
+    exact = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
+    actual = run(BACK_ENDS[back_end], experts, *inputs)
+    assert_close(actual, run(reference, experts, *exact), 2e-5 if dtype == jnp.float32 else 2e-2)
+    assert actual[0].dtype == actual[1][2].gate.dtype == dtype
+
+
+@settings(max_examples=10)
+@given(*(st.integers(1, n) for n in (90, 4, 40, 20, 20, 1000)), st.sampled_from(["cpu", "batched"]))
+def test_random_shapes(tokens, k, num_experts, d_model, d_expert, seed, back_end):
+    experts = np.random.default_rng(seed).integers(-1, num_experts, (tokens, k))
+    inputs = problem(tokens, k, num_experts, d_model, d_expert, seed=seed)
+    assert_close(run(BACK_ENDS[back_end], experts, *inputs), run(reference, experts, *inputs))
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_nan_in_an_unused_expert_or_an_unrouted_token_stays_there(back_end):
+    experts = np.array([[0, 2], [-1, -1], [2, 0]])
+    x, weights, matrices = problem(3, 2, 3, 8, 8)
+    poisoned = x.at[1].set(jnp.nan), weights, jax.tree.map(lambda m: m.at[1].set(jnp.nan), matrices)
+    expected = run(reference, experts, x, weights, matrices)
+    assert_close(run(BACK_ENDS[back_end], experts, *poisoned), expected)
+
+
+def test_float32_matrices_get_float32_gradients_from_a_bfloat16_pass():
+    experts = ROUTINGS["random"](np.random.default_rng(0))
+    x, weights, matrices = problem(37, 2, 5, 64, 16)
+    y, grads = run(apply_experts, experts, x.astype(jnp.bfloat16), weights, matrices)
+    assert (y.dtype, grads[2].up.dtype) == (jnp.bfloat16, jnp.float32)
+    assert_close((y, grads), run(reference, experts, x, weights, matrices), 3e-2)
+
+
+def test_one_layer_of_a_stack():
+    experts = ROUTINGS["some none"](np.random.default_rng(0))
+    x, weights, matrices = problem(37, 2, 5, 8, 8)
+    stacks = jax.tree.map(lambda m: jnp.stack([m * 0, m]), matrices)
+    actual = apply_experts(x, experts, weights, stacks, layer=1)
+    assert_close(actual, reference(x, experts, weights, matrices))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_temporaries_of_a_real_layer_stay_under_300_mib(dtype):
+    def gradient(x, experts, weights, matrices):
+        y, pull_back = jax.vjp(
+            lambda *a: apply_experts(a[0], experts, *a[1:]), x, weights, matrices
+        )
+        return pull_back(y)
+
+    shape = jax.ShapeDtypeStruct
+    up, down = shape((32, 1024, 512), dtype), shape((32, 512, 1024), dtype)
+    choices = shape((2048, 8), jnp.int32), shape((2048, 8), jnp.float32)
+    args = shape((2048, 1024), dtype), *choices, ExpertMatrices(up, up, down)
+    assert temporaries(gradient, *args) < 300 * 2**20
+
+
+def test_bad_arguments_are_named():
+    x, weights, matrices = problem(3, 2, 3, 8, 4)
+    experts = np.zeros((3, 2), int)
+    with pytest.raises(InputError, match=r"matrices\.down must have shape"):
+        apply_experts(x, experts, weights, matrices._replace(down=matrices.up))
+    with pytest.raises(InputError, match="implementation must be one of"):
+        apply_experts(x, experts, weights, matrices, implementation="cuda")
+    with pytest.raises(InputError, match="'gpu' cannot run"):
+        apply_experts(x, experts, weights, matrices, implementation="gpu")

@@ -1,0 +1,64 @@
+"""Which kernel each kind of device gets. These programs are lowered, not compiled or run."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from moe_jax import ExpertMatrices, InputError, apply_experts
+
+has_mosaic_gpu = jax.__version_info__ >= (0, 11, 2)
+
+
+def lower(kind, platform, dtype=jnp.bfloat16, tokens=4096, implementation=None):
+    """Forward and backward at the widths of Qwen3-30B-A3B."""
+
+    def gradient(x, experts, weights, matrices):
+        def function(x, weights, matrices):
+            return apply_experts(x, experts, weights, matrices, implementation=implementation)
+
+        y, pull_back = jax.vjp(function, x, weights, matrices)
+        return pull_back(y)
+
+    shape = jax.ShapeDtypeStruct
+    up, down = shape((16, 2048, 768), dtype), shape((16, 768, 2048), dtype)
+    choices = shape((tokens, 8), jnp.int32), shape((tokens, 8), jnp.float32)
+    args = shape((tokens, 2048), dtype), *choices, ExpertMatrices(up, up, down)
+    device = AbstractDevice(device_kind=kind, num_cores=1, platform=platform)
+    mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh), jax.default_matmul_precision("default"):
+        return jax.jit(gradient).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("kind", ["TPU v5p", "TPU v6 lite"])
+def test_tpu_uses_megablox(kind, dtype):
+    text = lower(kind, "tpu", dtype)
+    assert "tpu_custom_call" in text
+    assert "stablehlo.dot_general" not in text
+
+
+@pytest.mark.skipif(not has_mosaic_gpu, reason="Mosaic GPU needs jax 0.11.2")
+def test_hopper_uses_mosaic_gpu(monkeypatch):
+    # JAX's kernel asks the first device for its number of multiprocessors.
+    monkeypatch.setattr(jax, "devices", lambda *_: [SimpleNamespace(core_count=132)])
+    text = lower("NVIDIA H100 80GB HBM3", "cuda")
+    assert text.count("custom_call @mosaic_gpu") == 9
+    assert "stablehlo.dot_general" not in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("NVIDIA A100", jnp.bfloat16), ("NVIDIA H100 80GB HBM3", jnp.float32)]
+)
+def test_other_gpus_and_dtypes_use_a_few_batched_products(kind, dtype):
+    text = lower(kind, "cuda", dtype)
+    assert 0 < text.count("stablehlo.dot_general") <= 9
+    assert "mosaic_gpu" not in text
+    assert "ragged_dot" not in text
+
+
+def test_a_kernel_refuses_offsets_past_int32():
+    with pytest.raises(InputError, match=r"2\*\*31"):
+        lower("TPU v5p", "tpu", tokens=2**17, implementation="tpu")

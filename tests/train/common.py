@@ -1,0 +1,48 @@
+"""Runs the command in this process, on a very small model."""
+
+import json
+
+from typer.testing import CliRunner
+
+from moe_jax.cli import app
+
+TEXT = "".join(f"line {i} of a tiny corpus\n" for i in range(12))
+TINY = (
+    "model.d_model=16",
+    "model.num_layers=2",
+    "model.d_expert=8",
+    "model.attention.head_dim=8",
+    "train.steps=6",
+    "train.batch_size=4",
+    "train.seq_len=24",
+    "train.sample_tokens=0",
+)
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def refusal(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 1, result.output
+    return result.stderr
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def word_tokenizer(folder, size=70_000):
+    """Word "wN" is id N, and w1 ends a text. Truncation is on, as some files have it."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(size)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.enable_truncation(2)
+    folder.mkdir(exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "w1"}')
+    return folder

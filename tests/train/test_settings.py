@@ -1,0 +1,76 @@
+import re
+
+import pytest
+
+import moe_jax as mj
+from moe_jax.routing.presets import PRESETS
+from moe_jax.train.config import RunConfig
+from moe_jax.train.schema import from_values, to_values
+from moe_jax.train.settings import load_config
+from tests.train.common import refusal
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("train.stepz=3", "unknown key train.stepz; did you mean train.steps?"),
+        ("trian.steps=3", "unknown key trian; did you mean train?"),
+        ("model.router.topk=1", "did you mean model.router.top_k?"),
+        ("model.attention.rope.thet=1", "unknown key model.attention.rope.thet"),
+        ("train.steps=many", "train.steps should be a valid integer, got 'many'"),
+        ("train.steps=true", "train.steps should be a valid integer, got True"),
+        ("train.steps=2.5", "train.steps should be a valid integer"),
+        ("train.steps=", "train.steps should be a valid integer, got None"),
+        ("train.steps=0", "train: steps must be an integer of at least 1"),
+        ("train.learning_rate=.nan", "learning_rate"),
+        ("train.dtype=float16", "train.dtype should be 'float32' or 'bfloat16'"),
+        ("train.accumulation=3", "accumulation (3) must divide batch_size (8)"),
+        ("model.router.top_k=9", "model.router: top_k (9) exceeds"),
+        ("model.router=3", "model.router must be a mapping"),
+        ("model.router.groups.count=2", "model.router.groups.keep is required"),
+        ("model.dense_layers=[1", "model.dense_layers, line 1"),
+        ("train=3", "train must be a mapping"),
+        ("no_such_config", "no_such_config is no file and no shipped config (default, "),
+        ("model.pretrained=./nowhere", "./nowhere: no such folder"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_folder(argument, message, tmp_path):
+    assert message in refusal("train", argument, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"train:\n  steps: 1\n  steps: 2\n", 'run.yaml, line 3: found duplicate key "steps"'),
+        (b"train:\n\tsteps: 1\n", "run.yaml, line 2"),
+        (b"- 1\n", "run.yaml must hold the sections"),
+        (b"train:\n  sead: 1\n", "unknown key train.sead"),
+        (b"data:\n  path: caf\xe9\n", "run.yaml"),
+    ],
+)
+def test_a_broken_file_is_named(content, message, tmp_path):
+    (tmp_path / "run.yaml").write_bytes(content)
+    with pytest.raises(mj.InputError, match=re.escape(message)):
+        load_config(str(tmp_path / "run.yaml"))
+
+
+def test_defaults_then_file_then_overrides(tmp_path):
+    file = tmp_path / "run.yaml"
+    file.write_bytes(b"\xef\xbb\xbfdata:\r\ntrain:\r\n  learning_rate: 1e-3\r\n\r\n  steps: 5\r\n")
+    config, _ = load_config(str(file), ["train.steps=7", "data.path=2024 #1.txt"])
+    assert (config.train.learning_rate, config.train.steps, config.train.seq_len) == (1e-3, 7, 128)
+    assert config.data.path == "2024 #1.txt"
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_replaces_the_router(name):
+    config, _ = load_config(None, ["model.router.z_loss=0.5", f"model.router.preset={name}"])
+    assert config.model.router == mj.RouterConfig.preset(name, z_loss=0.5)
+    assert from_values(RunConfig, to_values(config)) == config
+
+
+@pytest.mark.parametrize("name", ["default", "v4_tiny", "v4_flash", "v4_pro"])
+def test_shipped_configs_survive_being_stored(name):
+    config, _ = load_config(name)
+    assert from_values(RunConfig, to_values(config)) == config
