@@ -24,6 +24,19 @@ def assert_close(actual, expected, tolerance=2e-5):
         assert error <= tolerance * largest + 1e-9, f"{where}: off by {error} in {largest}"
 
 
+def with_gate_scales_joined(grads):
+    """Gradients in which each hyper-connection's `scale` is one array with its `base`.
+
+    A scale's gradient is a sum that nearly cancels: on its own, transformers' float32 value
+    is 2e-5 from its float64 one.
+    """
+    flat = {path: leaf[...] for path, leaf in nnx.to_flat_state(grads)}
+    for path in [path for path in flat if path[-1] == "scale"]:
+        base = (*path[:-1], "base")
+        flat[base] = jnp.concatenate([flat[base], flat.pop(path)], axis=-1)
+    return {".".join(map(str, path)): leaf for path, leaf in flat.items()}
+
+
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 

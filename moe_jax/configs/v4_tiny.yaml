@@ -26,8 +26,8 @@ model:
   mtp_loss: 0.3
 train:
   steps: 1000
-  batch_size: 8
+  batch_size: 4
   seq_len: 256
-  learning_rate: 4e-3
+  learning_rate: 3e-3
   eval_every: 250
   checkpoint_every: 250

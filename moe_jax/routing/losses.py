@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.routing.config import RouterConfig
+from moe_jax.routing.scores import reciprocal
 
 
 class Pool(NamedTuple):
@@ -41,7 +42,7 @@ def count_experts(
 def sum_pools(
     config: RouterConfig,
     experts: Int[Array, "batch seq k"],
-    probabilities: Float[Array, "batch seq experts"],
+    scores: Float[Array, "batch seq experts"],
     real: Array,
     document_start: Int[Array, "batch seq"] | None,
 ) -> Pool:
@@ -59,11 +60,18 @@ def sum_pools(
     experts = experts[..., :1] if config.count_first_choice_only else experts
     groups = config.groups.count if config.groups else 1
     hits = ((experts // (config.total_experts // groups))[..., None] == jnp.arange(groups)).any(2)
+    normalizer = jnp.where(real, reciprocal(scores.sum(-1)), 0)
+    if document_start is None:  # As a product, no token's probabilities are ever stored.
+        probabilities = jnp.einsum(
+            "bs,bse->be", normalizer, scores, precision=lax.Precision.HIGHEST
+        )
+    else:
+        probabilities = total(normalizer[..., None] * scores)
     return Pool(
         total(real.astype(jnp.int32)),
         count_experts(experts, config.total_experts, pool, pools),
         total(hits.astype(jnp.int32)),
-        total(jnp.where(real[..., None], probabilities, 0)),
+        probabilities,
     )
 
 

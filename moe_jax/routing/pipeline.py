@@ -67,7 +67,9 @@ def _route(
 ) -> tuple[Routing, RouterStats]:
     documents = find_documents(segment_ids, logits.shape[:2])
     real = documents.real
-    logits = jnp.where(real[..., None], logits, 0).astype(jnp.promote_types(logits.dtype, "f4"))
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    if segment_ids is not None:
+        logits = jnp.where(real[..., None], logits, 0)
     scores = config.score_function(logits)
     require_shape("the score function's result", scores, logits.shape)
     token_ids, hash_table, replay = jax.tree.map(
@@ -119,14 +121,12 @@ def _measure(
     kernel: Array | None,
 ) -> RouterStats:
     config, logits, real = candidates.config, candidates.logits, candidates.real
-    if config.score in ("softmax", *SIGNED_SCORES):  # Signed scores are no distribution.
-        probabilities = jax.nn.softmax(logits)
-    else:
-        probabilities = normalize(candidates.scores)
+    # Signed scores are no distribution. They take no balance loss, but have an entropy.
+    scores = jax.nn.softmax(logits) if config.score in SIGNED_SCORES else candidates.scores
 
     by_document = config.loss_scope == "sequence"
     start = documents.start if by_document and packed else None
-    pools = sum_pools(config, selected, probabilities, real, start)
+    pools = sum_pools(config, selected, scores, real, start)
     pool = jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), pools)
     balance_sums = jnp.zeros(3, logits.dtype)
     if by_document:
@@ -134,7 +134,7 @@ def _measure(
     elif config.loss_scope == "micro_batch":
         balance_sums = balance_losses(config, pool) * pool.tokens
 
-    entropy = jax.scipy.special.entr(lax.stop_gradient(probabilities)).sum(-1)
+    entropy = jax.scipy.special.entr(lax.stop_gradient(normalize(scores))).sum(-1)
     orthogonal = orthogonal_loss(kernel) if config.orthogonal_loss and kernel is not None else 0.0
     return RouterStats(
         counts=count_experts(selected, config.total_experts)[0],

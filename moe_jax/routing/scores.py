@@ -30,20 +30,18 @@ SCORES: dict[str, Callable[[Array], Array]] = {
 SIGNED_SCORES = ("tanh", "gelu", "leaky_relu")
 
 
-def _divide_by_sum(numerator: Array, values: Array) -> Array:
-    total = values.sum(-1, keepdims=True)
-    return numerator * jnp.where(total == 0, 0, 1 / (total + 1e-20))
+def normalize(values: Float[Array, "*tokens n"]) -> Float[Array, "*tokens n"]:
+    return values * reciprocal(values.sum(-1, keepdims=True))
 
 
 @jax.custom_jvp
-def normalize(values: Float[Array, "*tokens n"]) -> Float[Array, "*tokens n"]:
-    """`values / (sum + 1e-20)`, and zero where the sum is zero."""
-    return _divide_by_sum(values, values)
+def reciprocal(total: Array) -> Array:
+    """`1 / (total + 1e-20)`, and zero where the total is zero."""
+    return jnp.where(total == 0, 0, 1 / (total + 1e-20))
 
 
-@normalize.defjvp
-def _normalize_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # The automatic rule squares the divisor, which underflows for tiny sums.
-    (values,), (tangent,) = primals, tangents
-    shares = normalize(values)
-    return shares, _divide_by_sum(tangent - shares * tangent.sum(-1, keepdims=True), values)
+@reciprocal.defjvp
+def _reciprocal_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # The automatic rule squares the result first, which overflows for tiny totals.
+    result = reciprocal(*primals)
+    return result, -result * (result * tangents[0])

@@ -12,9 +12,10 @@ from moe_jax.errors import InputError
 from moe_jax.routing.noise import Stream, gumbel, token_uniform
 from moe_jax.routing.sinkhorn import sinkhorn_offsets
 from moe_jax.routing.sparsemixer import sparsemixer
+from moe_jax.routing.top_k import largest, limit_to_groups
 
 if TYPE_CHECKING:
-    from moe_jax.routing.config import Groups, RouterConfig
+    from moe_jax.routing.config import RouterConfig
 
 Experts = Int[Array, "batch seq k"]
 
@@ -39,31 +40,22 @@ class Candidates(NamedTuple):
     @property
     def keys(self) -> Float[Array, "batch seq experts"]:
         """What a top-k ranks: biased, and minus infinity outside the token's groups."""
+        return self.keys_for(None)
+
+    def keys_for(self, top_k: int | None) -> Float[Array, "batch seq experts"]:
+        """`keys`, in which any that cannot reach the top k may be minus infinity too."""
         if self.bias is None:
             keys = self.logits if self.config.select_by == "logit" else self.scores
         elif self.config.bias_update == "micro_batch_quantile":
             keys = self.logits + self.bias
         else:
             keys = self.scores + self.bias
-        keys = lax.stop_gradient(keys)
-        return keys if self.config.groups is None else limit_to_groups(keys, self.config.groups)
+        keys, groups = lax.stop_gradient(keys), self.config.groups
+        return keys if groups is None else limit_to_groups(keys, groups, top_k)
 
     def uniform(self, width: int) -> Float[Array, "batch seq width"]:
         """Noise that depends on neither batching nor padding."""
         return token_uniform(self.key, self.real, Stream.SELECTION, width)
-
-
-def largest(keys: Array, k: int) -> Array:
-    """Indices of the k largest keys, best first. Ties go to the lower index."""
-    keys = lax.stop_gradient(keys)
-    return lax.top_k(jnp.where(keys == 0, 0, keys), k)[1]  # top_k ranks -0.0 below 0.0.
-
-
-def limit_to_groups(keys: Array, groups: "Groups") -> Array:
-    grouped = keys.reshape(*keys.shape[:-1], groups.count, -1)
-    rating = lax.top_k(grouped, groups.rated_by)[0].sum(-1)
-    kept = (largest(rating, groups.keep)[..., None] == jnp.arange(groups.count)).any(-2)
-    return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(keys.shape)
 
 
 def default_hash_table(vocab_size: int, config: "RouterConfig") -> Int[Array, "vocab k"]:
@@ -75,7 +67,8 @@ def _consecutive(first: Array, config: "RouterConfig") -> Array:
 
 
 def _top_k(candidates: Candidates) -> Experts:
-    return largest(candidates.keys, candidates.config.top_k)
+    top_k = candidates.config.top_k
+    return largest(candidates.keys_for(top_k), top_k)
 
 
 def _hash(candidates: Candidates) -> Experts:

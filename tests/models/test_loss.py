@@ -16,6 +16,7 @@ from tests.helpers import (
     random_tokens,
     temporaries,
     tiny_model,
+    with_gate_scales_joined,
 )
 
 TOKENS = random_tokens(0, 4, 24)
@@ -70,7 +71,9 @@ def test_micro_batches_add_up_to_the_whole(config):
     first, *rest = (mj.count_totals(model, t, s, key=key) for t, s, key in parts)
     totals = sum(rest, first)
     results = [jax.jit(loss_and_grads)(model, t, s, key=key, totals=totals) for t, s, key in parts]
-    assert_close(jax.tree.map(lambda *leaves: sum(leaves), *results), whole)
+    loss_and_stats, grads = jax.tree.map(lambda *leaves: sum(leaves), *results)
+    assert_close(loss_and_stats, whole[0])
+    assert_close(with_gate_scales_joined(grads), with_gate_scales_joined(whole[1]))
 
 
 def test_remat_changes_no_loss_count_or_gradient():

@@ -10,7 +10,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
-from tests.helpers import assert_close, loss_and_grads, random_tokens
+from tests.helpers import assert_close, loss_and_grads, random_tokens, with_gate_scales_joined
 from tests.parity.checkpoints import YARN, random_model
 
 CASES = {
@@ -64,7 +64,8 @@ def compare_gradients(theirs, tokens, folder):
         parameter.data = parameter.data * 0 if parameter.grad is None else parameter.grad
     theirs.save_pretrained(folder / "gradients")
     expected = nnx.state(mj.load_pretrained(folder / "gradients"), nnx.Param)
-    assert_close((loss, grads), (their_loss.item(), expected))
+    assert_close(loss, their_loss.item())
+    assert_close(with_gate_scales_joined(grads), with_gate_scales_joined(expected))
 
 
 @pytest.mark.parametrize("case", CASES)

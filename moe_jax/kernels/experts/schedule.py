@@ -1,7 +1,8 @@
 """Cuts each expert's rows into tiles for the CPU.
 
 XLA needs static shapes, and a CPU wastes time both on padding and on small products. So
-a few tile heights are compiled, and each expert takes the one that suits its load.
+a few tile heights are compiled, and each expert takes the shortest that holds its rows.
+Only an expert that overflows them all loops over tiles and adds up their gradients.
 """
 
 import math
@@ -20,7 +21,6 @@ Carry = TypeVar("Carry")
 
 HEIGHTS_PER_MEAN_LOAD = (0.25, 0.5, 0.875, 1.25, 1.75)
 LARGEST_MEAN_LOAD = 512  # Taller tiles leave the cache and gain nothing.
-TILE_OVERHEAD_ROWS = 100  # Packing the matrices and adding their gradients, in rows of work.
 
 
 class Schedule(NamedTuple):
@@ -46,6 +46,7 @@ class Visit(NamedTuple):
     start: Int[Array, ""]
     size: Int[Array, ""]
     height: int
+    one_tile: bool
     assignments: Int[Array, " rows"]
 
     def over_tiles(self, body: Callable[[Tile, Carry], Carry], carry: Carry) -> Carry:
@@ -55,19 +56,21 @@ class Visit(NamedTuple):
             assignments = lax.dynamic_slice_in_dim(self.assignments, start, self.height)
             return body(Tile(start, assignments, jnp.arange(self.height) < self.size - done), carry)
 
+        if self.one_tile:
+            return step(jnp.int32(0), carry)
         return lax.fori_loop(0, -(-self.size // self.height), step, carry)
 
 
 def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """For matrices of shape [..., experts, d_model, d_expert]."""
+    """For matrices [..., experts, d_model, d_expert]. Only the last height is ever repeated."""
     num_experts, d_model, d_expert = shape[-3:]
-    mean_load = ceil_div(assignments, num_experts)
-    if mean_load <= 4:  # Reading the matrices is the whole cost.
-        return (8,)
-    load = min(mean_load, LARGEST_MEAN_LOAD)
+    load = min(ceil_div(assignments, num_experts), LARGEST_MEAN_LOAD)
+    if load <= 4:  # Reading the matrices is the whole cost.
+        return 8, 32
     if d_model * d_expert <= 2**15:  # Small products gain less than more heights cost to compile.
         return (round_up(ceil_div(load, 2), 32),)
-    return tuple(sorted({round_up(math.ceil(load * share), 32) for share in HEIGHTS_PER_MEAN_LOAD}))
+    heights = sorted({round_up(math.ceil(load * share), 32) for share in HEIGHTS_PER_MEAN_LOAD})
+    return *heights, round_up(heights[-1] // 2, 32)
 
 
 def make_schedule(
@@ -76,15 +79,14 @@ def make_schedule(
     flat = flat_experts(experts, num_experts)
     sizes = group_sizes(flat, num_experts)
 
-    height = jnp.array(heights)
-    cost = -(-sizes[:, None] // height) * (height + TILE_OVERHEAD_ROWS)
-    height_index = jnp.where(sizes > 0, cost.argmin(1), len(heights)).astype(jnp.int32)
+    too_short = jnp.sum(sizes[:, None] > jnp.array(heights[:-1], jnp.int32), axis=1)
+    height_index = jnp.where(sizes > 0, too_short, len(heights)).astype(jnp.int32)
     visited = stable_order(height_index, len(heights))
     visit_of_expert = jnp.append(stable_order(visited, num_experts), num_experts)
 
     sizes = sizes[visited]
     return Schedule(
-        assignments=jnp.pad(stable_order(visit_of_expert[flat], num_experts), (0, heights[-1])),
+        assignments=jnp.pad(stable_order(visit_of_expert[flat], num_experts), (0, max(heights))),
         experts=visited,
         starts=jnp.cumsum(sizes) - sizes,
         sizes=sizes,
@@ -103,11 +105,11 @@ def over_experts(
     One loop per height: with a `switch` in a single loop, XLA copies the carry.
     """
 
-    def step(height: int, i: Array, carry: Carry) -> Carry:
-        rows = schedule.starts[i], schedule.sizes[i], height, schedule.assignments
+    def step(height: int, one_tile: bool, i: Array, carry: Carry) -> Carry:
+        rows = schedule.starts[i], schedule.sizes[i], height, one_tile, schedule.assignments
         return body(Visit(schedule.experts[i], *rows), carry)
 
     for i, height in enumerate(heights):
         first, stop = schedule.first_visit[i], schedule.first_visit[i + 1]
-        carry = lax.fori_loop(first, stop, partial(step, height), carry)
+        carry = lax.fori_loop(first, stop, partial(step, height, i < len(heights) - 1), carry)
     return carry

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 Target = Literal["selected", "joint", "dense"]
@@ -28,4 +29,8 @@ class Teacher(NamedTuple):
 def sum_heads(
     dots: Float[Array, "batch seq heads keys"], weights: Float[Array, "batch seq heads"]
 ) -> Float[Array, "batch seq keys"]:
-    return (jax.nn.relu(dots) * weights[..., None]).sum(2)
+    # On CPU, a reduction over this middle axis takes longer than the product before it.
+    terms = [
+        jax.nn.relu(x) * weights[..., h, None] for h, x in enumerate(jnp.unstack(dots, axis=2))
+    ]
+    return sum(terms[1:], terms[0])
