@@ -9,7 +9,7 @@ import typer
 from moe_jax.errors import require
 from moe_jax.models.decoder import Decoder
 from moe_jax.train.config import RunConfig
-from moe_jax.train.models import first_model, trained_model
+from moe_jax.train.models import first_model, require_memory, trained_model
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.settings import load_config, override, shipped_names
 from moe_jax.train.tokenizer import Tokenizer
@@ -56,6 +56,7 @@ def open_model(source: str | None, overrides: list[str]) -> ModelSource:
         source or config.pretrained,
         "name a model: a run folder, a Hugging Face folder or hub id, or model.pretrained=",
     )
+    require_memory(config, 2 if config.pretrained and config.train.dtype == "bfloat16" else 4)
     if config.pretrained is None:
         typer.echo(f"{source} is a config, so these weights are untrained.", err=True)
     return ModelSource(config, tokenizer, lambda: first_model(config, config.train.dtype), None)

@@ -2,7 +2,6 @@
 train:
   steps: 200
   batch_size: 4
-  accumulation: 4
   seq_len: 1024
   learning_rate: 1e-5
   weight_decay: 0

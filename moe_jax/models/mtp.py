@@ -17,7 +17,7 @@ class Readout(nnx.Module):
 
     def __init__(self, config: ModelConfig, *, param_dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         hyper, eps = config.hyper_connections, config.norm_eps
-        self.collapse = hyper and HyperHead(config.d_model, hyper, norm_eps=eps, rngs=rngs)
+        self.collapse = HyperHead(config.d_model, hyper, norm_eps=eps, rngs=rngs) if hyper else None
         self.norm = RMSNorm(config.d_model, eps=eps, param_dtype=param_dtype)
 
     def __call__(self, residual: Array) -> Float[Array, "batch seq d_model"]:

@@ -101,7 +101,7 @@ class Stack(nnx.Module):
         def run_period(x: Array, inputs: tuple[Any, Any, Array]) -> tuple[Array, list[Any]]:
             blocks, caches, repeat = inputs
             for offset, (block, stacked) in enumerate(zip(blocks, self.period, strict=True)):
-                if isinstance(block.ffn, MoE):
+                if isinstance(block.ffn, MoE) and isinstance(stacked.ffn, MoE):
                     # The scan's slice would copy every expert for the few that a token reads.
                     block.ffn.experts = nnx.clone(stacked.ffn.experts)
                     block.ffn.experts.layer = repeat

@@ -55,7 +55,7 @@ class Checkpoints:
         return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
     def _unstack(self, tree: Any) -> dict[str, np.ndarray]:
-        arrays = {}
+        arrays: dict[str, np.ndarray] = {}
         for leaf in named_leaves(tree, self.config):
             layers = np.asarray(leaf.leaf).reshape(-1, *leaf.shape)
             arrays |= {name: layers[i, ...] for i, name in enumerate(leaf.names)}

@@ -36,6 +36,7 @@ def evaluate(model: Decoder, batches: Iterable[Batch]) -> Evaluation:
         logprobs, is_target, stats = score_tokens(model, *batch)
         sums.append(-np.asarray(logprobs).sum(1, dtype=np.float64))
         targets.append(np.asarray(is_target).sum(1))
-        indexer = stats.indexer if indexer is None else indexer + stats.indexer
+        if stats.indexer is not None:
+            indexer = stats.indexer if indexer is None else indexer + stats.indexer
     captured = float(indexer.captured) if indexer and indexer.choosing_tokens.any() else None
     return Evaluation(np.concatenate(sums), np.concatenate(targets), captured)

@@ -16,7 +16,7 @@ from moe_jax.train.checkpoints import Checkpoints
 from moe_jax.train.config import RunConfig
 from moe_jax.train.corpus import load_corpus
 from moe_jax.train.evaluation import evaluate
-from moe_jax.train.models import abstract_model, first_model
+from moe_jax.train.models import abstract_model, first_model, require_memory
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.step import TrainState, initial_state, make_step
 from moe_jax.train.tokenizer import Tokenizer
@@ -34,6 +34,7 @@ def train(
 ) -> Decoder:
     """Trains into the folder `out`, resuming if it holds a checkpoint of the same run."""
     plan, folder = config.train, RunFolder(out)
+    require_memory(config, 16)  # Weights, gradients and two moments, in float32.
     corpus = load_corpus(config.data, tokenizer, config.model.vocab_size)
     training, held_out = corpus.split(config.data)
     with folder.locked():

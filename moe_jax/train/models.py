@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import psutil
 from flax import nnx
 
 from moe_jax.errors import require
@@ -39,6 +40,18 @@ def trained_model(folder: RunFolder, config: RunConfig) -> Decoder:
 
 def count_parameters(model: nnx.Module) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+
+
+def require_memory(config: RunConfig, bytes_per_parameter: int) -> None:
+    """Refuses a model whose state alone cannot fit, before anything is allocated."""
+    parameters, device = count_parameters(abstract_model(config)), jax.devices()[0]
+    available = (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+    needed = parameters * bytes_per_parameter
+    require(
+        needed <= available,
+        f"the model's {parameters:,} parameters need {needed / 2**30:,.0f} GiB, "
+        f"and {device.device_kind} has {available / 2**30:,.0f} GiB",
+    )
 
 
 def _new_model(config: RunConfig) -> Decoder:

@@ -64,7 +64,7 @@ def parse_overrides(overrides: Sequence[str]) -> Values:
     def parse(argument: str) -> Values:
         key, equals, text = argument.partition("=")
         require(equals and key, f"expected KEY=VALUE, got {argument!r}")
-        value = text if key in TEXT_KEYS and text != "null" else _parse_yaml(text, key)
+        value: Any = text if key in TEXT_KEYS and text != "null" else _parse_yaml(text, key)
         return _checked(reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value))
 
     return reduce(_overlay, map(parse, overrides), {})

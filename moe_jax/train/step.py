@@ -35,7 +35,7 @@ def make_step(config: TrainConfig) -> Callable[..., tuple[TrainState, dict[str, 
 
     @partial(jax.jit, donate_argnums=0)
     def step(state: TrainState, batch: Batch, done: Array) -> tuple[TrainState, dict[str, Array]]:
-        graph, params, buffers = nnx.split(state.model, nnx.Param, ...)
+        graph, params, *buffers = nnx.split(state.model, nnx.Param, ...)
         # A key per row, so that the noise does not depend on the micro-batches.
         noise = jax.random.fold_in(jax.random.fold_in(jax.random.key(config.seed), 1), done)
         rows = (*batch, row_keys(noise, len(batch.tokens)))
@@ -46,14 +46,14 @@ def make_step(config: TrainConfig) -> Callable[..., tuple[TrainState, dict[str, 
         totals = _accumulate(count, rows, config.accumulation) if config.accumulation > 1 else None
 
         def loss_of(params: Any, tokens: Array, segment_ids: Array, keys: Array) -> Any:
-            model = nnx.merge(graph, params, buffers)
+            model = nnx.merge(graph, params, *buffers)
             return lm_loss(model, tokens, segment_ids, key=keys, totals=totals)
 
         gradient = partial(jax.value_and_grad(loss_of, has_aux=True), params)
         (loss, stats), grads = _accumulate(gradient, rows, config.accumulation)
 
         updates, optimizer_state = optimizer.update(grads, state.optimizer, params)
-        model = nnx.merge(graph, optax.apply_updates(params, updates), buffers)
+        model = nnx.merge(graph, optax.apply_updates(params, updates), *buffers)
         model.update_bias(stats)
         metrics = {
             "loss": loss,

@@ -29,6 +29,7 @@ from tests.train.common import refusal
         ("model.router=3", "model.router must be a mapping"),
         ("model.router.groups.count=2", "model.router.groups.keep is required"),
         ("model.dense_layers=[1", "model.dense_layers, line 1"),
+        ("model.d_expert=10000000000", "parameters need"),
         ("train=3", "train must be a mapping"),
         ("no_such_config", "no_such_config is no file and no shipped config (default, "),
         ("model.pretrained=./nowhere", "./nowhere: no such folder"),

@@ -124,7 +124,8 @@ apply_experts.defvjp(_forward, _backward)
 
 
 def _hidden(activation: Activation, projected: Array, weights: Array) -> Array:
-    return weighted_hidden(activation, *jnp.split(projected, 2, axis=1), weights)
+    gate, up = jnp.split(projected, 2, axis=1)
+    return weighted_hidden(activation, gate, up, weights)
 
 
 def _matrices_of(expert: Any, matrices: ExpertMatrices, dtype: jnp.dtype) -> tuple[Array, Array]:
