@@ -42,8 +42,8 @@ def open_model(source: str | None, overrides: list[str]) -> ModelSource:
     if source is not None and (run := RunFolder(Path(source))).record.exists():
         for key in (argument.partition("=")[0] for argument in overrides):
             require(
-                key not in ("model.pretrained", "data.tokenizer"),
-                f"{key} cannot be set: {source} has its own weights and tokenizer",
+                not key.startswith("model") and key != "data.tokenizer",
+                f"{key} cannot be set: {source} has its own model and tokenizer",
             )
         config = override(run.config(), overrides)
         return ModelSource(config, run.tokenizer(), lambda: trained_model(run, config), run)

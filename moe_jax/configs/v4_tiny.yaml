@@ -10,8 +10,8 @@ model:
     query_rank: 64
     output_groups: 2
     output_rank: 48
-    window: 32
-    heavy_ratio: 16
+    window: 8 # Short, so that a model this small has to read its entries.
+    heavy_ratio: 8
     indexer: {num_heads: 2, head_dim: 32, top_k: 8, loss: 1.0, target: joint}
     compressed_rope: {theta: 10000}
   attention_prefix: [window]

@@ -8,12 +8,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.documents import find_documents
 from moe_jax.errors import require, require_integers, require_numbers
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.common import Implementation
+from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.dense_attention import dense_attention
-from moe_jax.layers.basic import Linear, RMSNorm
+from moe_jax.layers.basic import Linear, RMSNorm, layer_input
 from moe_jax.layers.rope import Rope
 
 
@@ -61,7 +60,8 @@ class Attention(nnx.Module):
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.config, self.implementation = config, implementation
+        check_implementation(implementation, has_pallas=False)
+        self.d_model, self.config, self.implementation = d_model, config, implementation
         options: dict[str, Any] = {"bias": config.bias, "param_dtype": param_dtype, "rngs": rngs}
         self.query = Linear(d_model, config.num_heads * config.head_dim, **options)
         self.key = Linear(d_model, config.num_kv_heads * config.head_dim, **options)
@@ -77,7 +77,7 @@ class Attention(nnx.Module):
         segment_ids: Int[Array, "batch seq"] | None = None,
     ) -> tuple[Float[Array, "batch seq d_model"], None]:
         """Returns the output and, like every layer, its stats: here there are none."""
-        documents = find_documents(segment_ids, x.shape[:2])
+        x, documents = layer_input(x, segment_ids, self.d_model)
         stop = documents.start + documents.position + documents.real
         return self._attend(*self._project(x, documents.position), documents.start, stop), None
 
@@ -92,7 +92,7 @@ class Attention(nnx.Module):
         segment_ids: Int[Array, "batch seq"] | None = None,
     ) -> tuple[Float[Array, "batch seq d_model"], KeyValueCache]:
         """Continues each row's document. A row that overruns the cache gives NaN."""
-        real = find_documents(segment_ids, x.shape[:2]).real
+        x, (real, _, _) = layer_input(x, segment_ids, self.d_model)
         capacity = cache.keys.shape[1]
         position = cache.length[:, None] + jnp.cumsum(real, axis=1) - real
         queries, keys, values = self._project(x, position)

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
+from moe_jax.documents import Documents, find_documents
+from moe_jax.errors import require
 from moe_jax.kernels.products import project
 
 
@@ -14,6 +16,20 @@ def init_matrix(rngs: nnx.Rngs, shape: tuple[int, ...], dtype: DTypeLike) -> nnx
     """Normal, with a variance of one over the fan-in, which is the last axis but one."""
     values = jax.random.normal(rngs.params(), shape, jnp.float32) * shape[-2] ** -0.5
     return nnx.Param(values.astype(dtype))
+
+
+def layer_input(
+    x: ArrayLike, segment_ids: ArrayLike | None, d_model: int, dtype: DTypeLike | None = None
+) -> tuple[Float[Array, "batch seq d_model"], Documents]:
+    """Checks `x`, and zeroes its padding, where even a NaN must reach no real token."""
+    x = jnp.asarray(x, dtype)
+    require(
+        x.ndim == 3 and x.shape[-1] == d_model and x.size,
+        f"x must be [batch, seq, {d_model}] with at least one token, got {x.shape}",
+    )
+    require(jnp.issubdtype(x.dtype, jnp.floating), f"x must be floating-point, got {x.dtype}")
+    documents = find_documents(segment_ids, x.shape[:2])
+    return x if segment_ids is None else jnp.where(documents.real[..., None], x, 0), documents
 
 
 def rms(x: Array, eps: float) -> Array:

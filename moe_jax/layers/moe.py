@@ -7,12 +7,11 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.documents import find_documents
-from moe_jax.errors import require, require_integers
+from moe_jax.errors import require_integers
 from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.experts import ExpertMatrices, SwiGLU, apply_experts
 from moe_jax.kernels.experts.mlp import Activation
-from moe_jax.layers.basic import init_matrix
+from moe_jax.layers.basic import init_matrix, layer_input
 from moe_jax.layers.mlp import MLP
 from moe_jax.layers.router import Router
 from moe_jax.routing import RouterConfig, RouterStats, Routing
@@ -117,14 +116,7 @@ class MoE(nnx.Module):
 
         `replay` names the experts to use. `train=None` follows `train()` and `eval()`.
         """
-        x = jnp.asarray(x, self.dtype)
-        require(
-            x.ndim == 3 and x.shape[-1] == self.d_model and x.size,
-            f"x must be [batch, seq, {self.d_model}] with at least one token, got {x.shape}",
-        )
-        if segment_ids is not None:
-            x = jnp.where(find_documents(segment_ids, x.shape[:2]).real[..., None], x, 0)
-
+        x, _ = layer_input(x, segment_ids, self.d_model, self.dtype)
         routing, stats = self.router(
             x, segment_ids=segment_ids, token_ids=token_ids, replay=replay, key=key, train=train
         )

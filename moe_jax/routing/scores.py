@@ -30,8 +30,19 @@ SCORES: dict[str, Callable[[Array], Array]] = {
 SIGNED_SCORES = ("tanh", "gelu", "leaky_relu")
 
 
+@jax.custom_jvp
 def normalize(values: Float[Array, "*tokens n"]) -> Float[Array, "*tokens n"]:
-    return values * reciprocal(values.sum(-1, keepdims=True))
+    """`values / (sum + 1e-20)`, and zero where the sum is zero."""
+    total = values.sum(-1, keepdims=True)
+    # A true division makes a lone weight exactly 1, so that rounding decides no drop.
+    return jnp.where(total == 0, 0, values / (total + 1e-20))
+
+
+@normalize.defjvp
+def _normalize_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (values,), (tangent,) = primals, tangents
+    shares, scale = normalize(values), reciprocal(values.sum(-1, keepdims=True))
+    return shares, scale * (tangent - shares * tangent.sum(-1, keepdims=True))
 
 
 @jax.custom_jvp

@@ -59,5 +59,9 @@ def _new_model(config: RunConfig) -> Decoder:
 
 
 def _options(config: RunConfig) -> dict[str, Any]:
-    train = config.train
+    train, backend = config.train, jax.default_backend()
+    require(
+        train.implementation not in {"gpu", "tpu"} - {backend},
+        f"train.implementation={train.implementation} cannot run on this {backend}",
+    )
     return {"dtype": train.dtype, "remat": train.remat, "implementation": train.implementation}

@@ -35,7 +35,7 @@ def load_config(name: str | None, overrides: Sequence[str] = ()) -> tuple[RunCon
     base = _read_yaml(SHIPPED / ("finetune.yaml" if pretrained else "default.yaml"))
     if pretrained:
         base["model"] = to_values(pretrained_config(pretrained))
-        if "pretrained" not in file.get("model", {}):
+        if name is not None and _find(name).parent == SHIPPED:
             file.pop("model", None)  # It describes the model that the checkpoint replaces.
     values = _merge(_merge(base, file), changes)
     values["model"].pop("pretrained", None)

@@ -24,6 +24,9 @@ def find_files(path: str | None) -> list[Path]:
 
     files = []
     for folder, subfolders, names in os.walk(root, onerror=_raise, followlinks=True):
+        if "run.json" in names and "metrics.jsonl" in names:  # A run's log is no data.
+            subfolders[:] = []
+            continue
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         files += [Path(folder, name) for name in names if not name.startswith(".")]
     suffixes = (*PLAIN_TEXT, *JSON_LINES)

@@ -44,7 +44,7 @@ def test_packed_equals_alone_at_every_offset(kind):
     """Row r holds r pad tokens, a document of r + 1, one of 70, and padding."""
     attention = layer(CONFIGS[kind])
     alone = forward(attention, X)[0][0]
-    rows, ids = normal(1, 9, 90, 16) * 100, np.zeros((9, 90), int)
+    rows, ids = np.full((9, 90, 16), np.nan, np.float32), np.zeros((9, 90), int)
     for r in range(9):
         ids[r, r : 2 * r + 71] = [1] * (r + 1) + [2] * 70
         rows[r, ids[r] != 0] = np.concatenate([X[0, : r + 1], X[0, :70]])

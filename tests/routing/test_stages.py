@@ -45,6 +45,15 @@ def test_choice_priority_fills_slots_with_first_choices_first():
     assert_array_equal(routing.slots()[0], [[0, 2], [0, 2], [1, 0], [1, 3]])
 
 
+def test_equal_weights_keep_the_earliest_tokens():
+    logits = normal(0, 1, 1024, 8)
+    by_weight, by_position = (
+        mj.route(logits, mj.RouterConfig(8, 1, capacity=mj.Capacity(priority=priority)))[0]
+        for priority in ("weight", "position")
+    )
+    assert_array_equal(by_weight.experts, by_position.experts)
+
+
 def test_dropless_views_have_as_many_slots_as_the_largest_load():
     routing, _ = mj.route(CONTESTED, mj.RouterConfig(3, 2))
     assert routing.combine().shape == (1, 4, 3, 4)

@@ -47,6 +47,9 @@ def test_a_folder_of_files_as_people_save_them(tmp_path, caplog):
     lines = '\ufeff{"text": "c\u2028d", "id": 1}\r\n\r\n{"text": ""}\r\n{"text": "ef"}'
     (tmp_path / "sub" / "b.jsonl").write_bytes(lines.encode())
     (tmp_path / ".hidden.txt").write_text("not data")
+    (tmp_path / "run").mkdir()
+    for name in ("run.json", "metrics.jsonl"):
+        (tmp_path / "run" / name).write_text("{}")
     (tmp_path / "photo.png").write_bytes(b"\x89PNG")
     assert documents(tmp_path) == ["é\nb\n", "c\u2028d", "ef"]
     assert "photo.png" in caplog.text

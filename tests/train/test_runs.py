@@ -101,6 +101,7 @@ def test_eval_and_generate_read_a_run(finished):
     assert f"loss {metrics(finished)[-1]['eval_loss']:.6f} " in run("eval", finished)
     output = run("generate", finished, "--prompt", "line", "--prompt", "[b]", "--max-new-tokens", 4)
     assert [text[:3] for text in output.split("\n---\n")] == ["lin", "[b]"]
+    assert "has its own model" in refusal("eval", finished, "model.d_model=32")
     assert "name a model" in refusal("eval")
 
 

@@ -7,6 +7,7 @@ from moe_jax.routing.presets import PRESETS
 from moe_jax.train.config import RunConfig
 from moe_jax.train.schema import from_values, to_values
 from moe_jax.train.settings import load_config
+from tests.hf.checkpoints import GRANITE_SETTINGS, granite_tensors, write
 from tests.train.common import refusal
 
 
@@ -30,6 +31,7 @@ from tests.train.common import refusal
         ("model.router.groups.count=2", "model.router.groups.keep is required"),
         ("model.dense_layers=[1", "model.dense_layers, line 1"),
         ("model.d_expert=10000000000", "parameters need"),
+        ("train.implementation=tpu", "cannot run on this cpu"),
         ("train=3", "train must be a mapping"),
         ("no_such_config", "no_such_config is no file and no shipped config (default, "),
         ("model.pretrained=./nowhere", "./nowhere: no such folder"),
@@ -62,6 +64,14 @@ def test_defaults_then_file_then_overrides(tmp_path):
     config, _ = load_config(str(file), ["train.steps=7", "data.path=2024 #1.txt"])
     assert (config.train.learning_rate, config.train.steps, config.train.seq_len) == (1e-3, 7, 128)
     assert config.data.path == "2024 #1.txt"
+
+
+def test_a_files_model_keys_apply_to_a_pretrained_model(tmp_path):
+    pretrained = f"model.pretrained={write(tmp_path, GRANITE_SETTINGS, granite_tensors())}"
+    (tmp_path / "run.yaml").write_text("model: {router: {expert_loss: 0.05}}")
+    router = load_config(str(tmp_path / "run.yaml"), [pretrained])[0].model.router
+    assert (router.num_experts, router.expert_loss) == (4, 0.05)
+    assert load_config("v4_tiny", [pretrained])[0].model.d_model == 16
 
 
 @pytest.mark.parametrize("name", PRESETS)

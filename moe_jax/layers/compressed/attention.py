@@ -9,8 +9,6 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.documents import find_documents
-from moe_jax.errors import require
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.indexer import (
@@ -22,7 +20,7 @@ from moe_jax.kernels.indexer import (
 )
 from moe_jax.kernels.products import product
 from moe_jax.kernels.sparse_attention import sparse_attention
-from moe_jax.layers.basic import Linear, RMSNorm, init_matrix, rms
+from moe_jax.layers.basic import Linear, RMSNorm, init_matrix, layer_input, rms
 from moe_jax.layers.compressed.compressor import Compressor, CompressorCache
 from moe_jax.layers.compressed.config import CompressedAttentionConfig
 from moe_jax.layers.compressed.history import extend_history
@@ -86,8 +84,7 @@ class CompressedSparseAttention(nnx.Module):
         segment_ids: Int[Array, "batch seq"] | None = None,
     ) -> tuple[Float[Array, "batch seq d_model"], IndexerStats]:
         """Returns the output, which is zero on padding, and the indexer's stats."""
-        x = self._as_input(x)
-        documents = find_documents(segment_ids, x.shape[:2])
+        x, documents = layer_input(x, segment_ids, self.d_model, self.dtype)
         y, stats, _ = self._attend(x, documents.position, documents.real, None)
         return y, stats
 
@@ -109,8 +106,7 @@ class CompressedSparseAttention(nnx.Module):
         segment_ids: Int[Array, "batch seq"] | None = None,
     ) -> tuple[Float[Array, "batch seq d_model"], CompressedCache]:
         """Continues each row's document. A row that overruns the cache gives NaN."""
-        x = self._as_input(x)
-        real = find_documents(segment_ids, x.shape[:2]).real
+        x, (real, _, _) = layer_input(x, segment_ids, self.d_model, self.dtype)
         # Windows and groups are runs of rows, so padding moves behind the real tokens.
         row, order = jnp.arange(len(x))[:, None], jnp.argsort(~real, axis=1, stable=True)
         position = cache.length[:, None] + jnp.arange(x.shape[1], dtype=jnp.int32)
@@ -118,20 +114,11 @@ class CompressedSparseAttention(nnx.Module):
         y = y[row, jnp.argsort(order, axis=1)]
         return jnp.where((cache.length > cache.capacity)[:, None, None], jnp.nan, y), cache
 
-    def _as_input(self, x: ArrayLike) -> Array:
-        x = jnp.asarray(x, self.dtype)
-        require(
-            x.ndim == 3 and x.shape[-1] == self.d_model and x.size,
-            f"x must be [batch, seq, {self.d_model}] with at least one token, got {x.shape}",
-        )
-        return x
-
     @jax.jit
     def _attend(
         self, x: Array, position: Array, real: Array, cache: CompressedCache | None
     ) -> tuple[Array, IndexerStats, Any]:
         config = self.config
-        x = jnp.where(real[..., None], x, 0)
         latent = self.query_norm(self.query_down(x))
         queries = self.query_up(latent).reshape(*real.shape, config.num_heads, config.head_dim)
         queries = self._rotate(rms(queries, self.kv_norm.eps), position).astype(x.dtype)
