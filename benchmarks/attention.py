@@ -45,7 +45,6 @@ CONFIG = {
 }
 LENGTHS = {
     "moe_jax": (1024, 2048, 4096, 16384, 40960, 65536),
-    "moe_jax with the indexer loss": (1024, 4096, 16384),
     "transformers": (1024, 2048, 4096),
 }
 
@@ -83,7 +82,10 @@ def side_by_side(folder, length=4096):
     """The limit is one dense product with the FLOPs of the sparse attention's core."""
     flops = 6 * 2 * length * HEADS * HEAD_DIM * (WINDOW + TOP_K)
     square = jax.numpy.ones((round((flops / 2) ** (1 / 3)),) * 2)
-    calls = {name: make_call(name, folder, length)[0] for name in LENGTHS}
+    calls = {
+        name: make_call(name, folder, length)[0]
+        for name in (*LENGTHS, "moe_jax with the indexer loss")
+    }
     seconds = median_seconds(calls | {"limit": compile_call(lambda a: a @ a, square)[0]}, 3)
     for name, time in seconds.items():
         print(f"{length} tokens, {name}: {time:.2f} s, {seconds['transformers'] / time:.1f}x")

@@ -89,9 +89,9 @@ def test_values_and_gradients(back_end, routing):
 @pytest.mark.parametrize("back_end", ["cpu", "batched"])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_skew_over_every_tile_height(back_end, dtype):
-    loads = [0, 1, 30, 60, 90, 150, 220, 449]
-    experts = np.random.default_rng(0).permutation(np.repeat(np.arange(8), loads)).reshape(-1, 2)
-    inputs = problem(500, 2, 8, 256, 192, dtype)
+    loads = [1, 60, 90, 120, 150, 190, 250, 0, 0, 0, 0, 639]
+    experts = np.random.default_rng(0).permutation(np.repeat(np.arange(12), loads)).reshape(-1, 2)
+    inputs = problem(750, 2, 12, 256, 192, dtype)
     exact = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
     actual = run(BACK_ENDS[back_end], experts, *inputs)
     assert_close(actual, run(reference, experts, *exact), 2e-5 if dtype == jnp.float32 else 2e-2)

@@ -19,7 +19,7 @@ from moe_jax.kernels.experts.sorting import flat_experts, group_sizes, stable_or
 
 Carry = TypeVar("Carry")
 
-HEIGHTS_PER_MEAN_LOAD = (0.25, 0.5, 0.875, 1.25, 1.75)
+HEIGHTS_PER_MEAN_LOAD = (0.25, 0.5, 0.75, 1, 1.25, 1.5, 2)
 LARGEST_MEAN_LOAD = 512  # Taller tiles leave the cache and gain nothing.
 
 
@@ -70,7 +70,7 @@ def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     if d_model * d_expert <= 2**15:  # Small products gain less than more heights cost to compile.
         return (round_up(ceil_div(load, 2), 32),)
     heights = sorted({round_up(math.ceil(load * share), 32) for share in HEIGHTS_PER_MEAN_LOAD})
-    return *heights, round_up(heights[-1] // 2, 32)
+    return *heights, round_up(heights[-1] * 3 // 8, 32)
 
 
 def make_schedule(
