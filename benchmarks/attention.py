@@ -96,10 +96,12 @@ def plot(results, path):
 
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
     for name, rows in results.items():
-        seconds, peaks, temporaries = zip(*rows, strict=True)
+        seconds, peaks, _ = zip(*rows, strict=True)
         axes[0].loglog(LENGTHS[name], seconds, "o-", label=name)
-        axes[1].loglog(LENGTHS[name], peaks if name == "transformers" else temporaries, "o-")
-    for axis, label in zip(axes, ("seconds, forward plus backward", "memory, MiB"), strict=True):
+        axes[1].loglog(LENGTHS[name], peaks, "o-")
+    for axis, label in zip(
+        axes, ("seconds, forward plus backward", "rise in peak memory, MiB"), strict=True
+    ):
         axis.set(xlabel="tokens", ylabel=label)
         axis.grid(alpha=0.3)
     axes[0].legend()
