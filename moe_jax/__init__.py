@@ -36,10 +36,12 @@ from moe_jax.routing import (
     update_expert_bias,
 )
 from moe_jax.routing.noise import row_keys
+from moe_jax.sharding import Axes, make_mesh, simulate_devices, weight_shardings
 
 __all__ = [
     "Attention",
     "AttentionConfig",
+    "Axes",
     "Candidates",
     "Capacity",
     "CompressedAttentionConfig",
@@ -75,11 +77,14 @@ __all__ = [
     "generate",
     "lm_loss",
     "load_pretrained",
+    "make_mesh",
     "next_expert_bias",
     "orthogonal_loss",
     "route",
     "router_logits",
     "row_keys",
+    "simulate_devices",
     "token_logprobs",
     "update_expert_bias",
+    "weight_shardings",
 ]

@@ -1,7 +1,9 @@
-"""Where each token stands in its document."""
+"""Where each token stands in its document, and in the global batch."""
 
+import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
@@ -10,27 +12,68 @@ from jaxtyping import Array, Bool, Int
 from moe_jax.errors import require_shape
 
 
-class Documents(NamedTuple):
-    """A document is a run of equal `segment_ids` in one row; id 0 is padding."""
+class Extent(NamedTuple):
+    """The global batch that some tokens are part of."""
+
+    shape: tuple[int, ...]
+    """[batch, seq] as the caller gave it, before any padding for a mesh."""
+    packed: bool
+    """Whether the caller gave `segment_ids`."""
+    axes: tuple[str, ...] = ()
+    """The mesh axes over which devices hold other tokens of the batch."""
+    row_axes: tuple[str, ...] = ()
+    """Those over which they hold other tokens of the same rows."""
+    pieces: int = 1
+    """The equal pieces into which those axes cut a row."""
+    own_pieces: int = 1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Documents:
+    """A document is a run of equal `segment_ids` in one row; id 0 is padding.
+
+    Every index counts in the global batch, whichever of its tokens these are.
+    """
 
     real: Bool[Array, "batch seq"]
+    row: Int[Array, "batch seq"]
+    index: Int[Array, "batch seq"]
+    """In the row."""
     start: Int[Array, "batch seq"]
-    """Index in the row of the document's first token."""
-    position: Int[Array, "batch seq"]
-    """Counted from the document's first token; 0 on padding."""
+    """The index of the document's first token."""
+    real_before: Int[Array, "batch seq"]
+    """Real tokens earlier in the row."""
+    extent: Extent = dataclasses.field(metadata={"static": True})
+
+    @property
+    def position(self) -> Int[Array, "batch seq"]:
+        """Counted from the document's first token; 0 on padding."""
+        return jnp.where(self.real, self.index - self.start, 0)
 
     @property
     def is_first(self) -> Bool[Array, "batch seq"]:
-        return self.real & (self.position == 0)
+        return self.real & (self.index == self.start)
+
+    @property
+    def number(self) -> Int[Array, "batch seq"]:
+        """The token's place in the flattened batch."""
+        return self.row * self.extent.shape[1] + self.index
+
+    def zero_padding(self, x: Array) -> Array:
+        """Even a NaN on padding must reach no real token."""
+        return jnp.where(self.real[..., None], x, 0)
 
 
 def find_documents(segment_ids: ArrayLike | None, shape: tuple[int, ...]) -> Documents:
     """Without `segment_ids`, each row is one document."""
-    index = jnp.broadcast_to(jnp.arange(shape[1], dtype=jnp.int32), shape)
+    row, index = jnp.indices(shape, jnp.int32)
+    extent = Extent(tuple(shape), packed=segment_ids is not None)
     if segment_ids is None:
-        return Documents(jnp.ones(shape, bool), jnp.zeros_like(index), index)
+        return Documents(jnp.ones(shape, bool), row, index, jnp.zeros_like(index), index, extent)
     ids = jnp.asarray(segment_ids)
     require_shape("segment_ids", ids, shape)
     real = ids != 0
     start = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), index, 0), axis=1)
-    return Documents(real, start, jnp.where(real, index - start, 0))
+    real_before = jnp.cumsum(real, axis=1, dtype=jnp.int32) - real
+    return Documents(real, row, index, start, real_before, extent)

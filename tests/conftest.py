@@ -2,6 +2,8 @@ import os
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("PJRT_NPROC", "32")  # With fewer threads, collectives can hang.
 # These tests spend their time compiling, and unoptimised code compiles faster.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

@@ -5,10 +5,11 @@ import typer
 from moe_jax.cli.console import reporting_errors
 from moe_jax.cli.evaluate import evaluate_command
 from moe_jax.cli.generate import generate_command
+from moe_jax.cli.plan import plan_command
 from moe_jax.cli.train import train_command
 
 app = typer.Typer(
-    help="Train, evaluate and sample Mixture-of-Experts language models.",
+    help="Plan, train, evaluate and sample Mixture-of-Experts language models.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -17,3 +18,4 @@ app = typer.Typer(
 app.command("train")(reporting_errors(train_command))
 app.command("eval")(reporting_errors(evaluate_command))
 app.command("generate")(reporting_errors(generate_command))
+app.command("plan")(reporting_errors(plan_command))

@@ -1,6 +1,8 @@
 """The positional arguments that the commands share: a source, then KEY=VALUE overrides."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -8,8 +10,10 @@ import typer
 
 from moe_jax.errors import require
 from moe_jax.models.decoder import Decoder
-from moe_jax.train.config import RunConfig
-from moe_jax.train.models import first_model, require_memory, trained_model
+from moe_jax.sharding import simulate_devices
+from moe_jax.train.config import MeshConfig, RunConfig
+from moe_jax.train.hosts import on_mesh
+from moe_jax.train.models import first_model, require_runnable, trained_model
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.settings import load_config, override, shipped_names
 from moe_jax.train.tokenizer import Tokenizer
@@ -20,6 +24,16 @@ ModelArguments = Annotated[
         metavar="MODEL [KEY=VALUE ...]",
         help="A run folder, a Hugging Face folder or hub id, or a config; then any overrides.",
     ),
+]
+ConfigArguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [KEY=VALUE ...]",
+        help="A YAML file or a shipped config's name; then overrides, as train.steps=100.",
+    ),
+]
+Simulate = Annotated[
+    bool, typer.Option("--simulate", help="Run the mesh.* keys' mesh on simulated CPU devices.")
 ]
 
 
@@ -37,15 +51,28 @@ class ModelSource(NamedTuple):
     run: RunFolder | None
 
 
-def open_model(source: str | None, overrides: list[str]) -> ModelSource:
-    """Reads the config only, so that a mistake is reported before the weights are loaded."""
+@contextlib.contextmanager
+def open_model(source: str | None, overrides: list[str], simulate: bool) -> Iterator[ModelSource]:
+    """Enters the mesh and reads no weights, so that a mistake is reported before they load."""
+    model = _find_model(source, overrides)
+    config = model.config
+    if simulate:
+        simulate_devices(config.mesh.devices)
+    with on_mesh(config):
+        as_trained = model.run or not config.pretrained
+        require_runnable(config, 4 if as_trained or config.train.dtype == "float32" else 2)
+        yield model
+
+
+def _find_model(source: str | None, overrides: list[str]) -> ModelSource:
     if source is not None and (run := RunFolder(Path(source))).record.exists():
         for key in (argument.partition("=")[0] for argument in overrides):
             require(
                 not key.startswith("model") and key != "data.tokenizer",
                 f"{key} cannot be set: {source} has its own model and tokenizer",
             )
-        config = override(run.config(), overrides)
+        # The mesh that trained it need not be here.
+        config = override(dataclasses.replace(run.config(), mesh=MeshConfig()), overrides)
         return ModelSource(config, run.tokenizer(), lambda: trained_model(run, config), run)
 
     is_config = source is None or Path(source).is_file() or source in shipped_names()
@@ -56,7 +83,6 @@ def open_model(source: str | None, overrides: list[str]) -> ModelSource:
         source or config.pretrained,
         "name a model: a run folder, a Hugging Face folder or hub id, or model.pretrained=",
     )
-    require_memory(config, 2 if config.pretrained and config.train.dtype == "bfloat16" else 4)
     if config.pretrained is None:
         typer.echo(f"{source} is a config, so these weights are untrained.", err=True)
     return ModelSource(config, tokenizer, lambda: first_model(config, config.train.dtype), None)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from moe_jax.cli.arguments import ModelArguments, open_model, split_arguments
+from moe_jax.cli.arguments import ModelArguments, Simulate, open_model, split_arguments
 from moe_jax.errors import require
 from moe_jax.train.corpus import load_corpus
 from moe_jax.train.evaluation import evaluate
@@ -20,23 +20,27 @@ def evaluate_command(
         bool,
         typer.Option("--held-out", help="Score only the end of data.path that train holds out."),
     ] = False,
+    simulate: Simulate = False,
 ) -> None:
     """Measure the next-token loss on data.path, cut into rows of train.seq_len tokens.
 
     For a run folder without data.path=, that is the run's held-out split.
     """
     source, overrides = split_arguments(arguments)
-    config, tokenizer, load, run = open_model(source, overrides)
-    corpus = load_corpus(config.data, tokenizer, config.model.vocab_size)
-    if run is not None and not any(argument.startswith("data.path=") for argument in overrides):
-        run.require_same_corpus(corpus.fingerprint(), "pass data.path= to score other data")
-        held_out = True
-    if held_out:
-        require(config.data.held_out, "data.held_out is 0, so nothing is held out; pass data.path=")
-        corpus = corpus.split(config.data)[1] or corpus
+    has_own_data = any(argument.startswith("data.path=") for argument in overrides)
+    with open_model(source, overrides, simulate) as (config, tokenizer, load, run):
+        corpus = load_corpus(config.data, tokenizer, config.model.vocab_size)
+        if run is not None and not has_own_data:
+            run.require_same_corpus(corpus.fingerprint(), "pass data.path= to score other data")
+            held_out = True
+        if held_out:
+            require(
+                config.data.held_out, "data.held_out is 0, so nothing is held out; pass data.path="
+            )
+            corpus = corpus.split(config.data)[1] or corpus
 
-    batch_rows = config.train.batch_size // config.train.accumulation
-    result = evaluate(load(), corpus.batches_in_order(batch_rows, config.train.seq_len, rows))
+        batch_rows = config.train.batch_size // config.train.accumulation
+        result = evaluate(load(), corpus.batches_in_order(batch_rows, config.train.seq_len, rows))
     require(result.row_targets.any(), "the rows hold no token to predict")
     if rows is not None:
         for row in result.row_targets.nonzero()[0]:

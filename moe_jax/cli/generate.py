@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from moe_jax.cli.arguments import ModelArguments, open_model, split_arguments
+from moe_jax.cli.arguments import ModelArguments, Simulate, open_model, split_arguments
 from moe_jax.cli.console import printable
 from moe_jax.errors import require
 from moe_jax.models.decoder import Decoder
@@ -25,24 +25,25 @@ def generate_command(
         list[int] | None, typer.Option(help="An id that ends the text, beside end-of-text.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
+    simulate: Simulate = False,
 ) -> None:
     """Continue one or more prompts."""
     Sampler(temperature, top_k, top_p)  # Refuses bad values before the weights are loaded.
     for text in prompt:
         require(text, "--prompt is empty")
         require(text.encode(errors="replace").decode() == text, "--prompt is not UTF-8 text")
-    source = open_model(*split_arguments(arguments))
-    continuations = continue_texts(
-        source.load(),
-        source.tokenizer,
-        prompt,
-        stop_tokens=stop_token,
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        key=jax.random.key(seed),
-    )
+    with open_model(*split_arguments(arguments), simulate) as source:
+        continuations = continue_texts(
+            source.load(),
+            source.tokenizer,
+            prompt,
+            stop_tokens=stop_token,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            key=jax.random.key(seed),
+        )
     texts = (text + new for text, new in zip(prompt, continuations, strict=True))
     typer.echo(printable("\n---\n".join(texts)))
 

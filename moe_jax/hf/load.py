@@ -20,6 +20,7 @@ from moe_jax.kernels.common import Implementation
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import Named, named_leaves
+from moe_jax.sharding import Axes, weight_shardings
 
 
 def load_pretrained(
@@ -27,11 +28,14 @@ def load_pretrained(
     *,
     dtype: DTypeLike = jnp.float32,
     param_dtype: DTypeLike | None = None,
+    axes: Axes | None = None,
     implementation: Implementation | None = None,
     remat: bool = True,
     config: ModelConfig | None = None,
 ) -> Decoder:
     """A decoder in evaluation mode, from a folder or a hub id.
+
+    Under a mesh its weights arrive sharded, and a host keeps only its devices' parts.
 
     Args:
         param_dtype: None is `dtype`. Expert biases and other small state stay float32.
@@ -39,9 +43,9 @@ def load_pretrained(
     """
     family, own_config, tensors = _open(source)
     config = config or own_config
-    options: dict[str, Any] = {"implementation": implementation, "remat": remat, "dtype": dtype}
-    options["param_dtype"] = dtype if param_dtype is None else param_dtype
-    graph, state = nnx.split(nnx.eval_shape(lambda: Decoder(config, **options, rngs=nnx.Rngs(0))))
+    options: dict[str, Any] = {"implementation": implementation, "remat": remat, "axes": axes}
+    options |= {"dtype": dtype, "param_dtype": dtype if param_dtype is None else param_dtype}
+    graph, state = nnx.split(jax.eval_shape(lambda: Decoder(config, **options, rngs=nnx.Rngs(0))))
 
     def sources_of(leaf: Named) -> list[Source]:
         return [first_present(family.sources(name), leaf.shape, tensors) for name in leaf.names]
@@ -50,7 +54,11 @@ def load_pretrained(
     if config.tie_embeddings:
         _drop_tied_head(family, tensors)
     _check_tensors(source, plan, tensors)
-    arrays = [_read(leaf, sources, tensors, config) for leaf, sources in plan]
+    shardings = jax.tree.leaves(weight_shardings(state, axes))
+    arrays = [
+        _read(leaf, sources, sharding, tensors, config)
+        for (leaf, sources), sharding in zip(plan, shardings, strict=True)
+    ]
     model = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), arrays))
     model.eval()
     return model
@@ -116,16 +124,49 @@ def _check_tensors(
 
 
 def _read(
-    leaf: Named, sources: list[Source], tensors: dict[str, Tensor], config: ModelConfig
+    leaf: Named,
+    sources: list[Source],
+    sharding: jax.sharding.Sharding,
+    tensors: dict[str, Tensor],
+    config: ModelConfig,
 ) -> jax.Array:
-    array = np.empty((len(sources), *leaf.shape), leaf.leaf.dtype)
-    for layer, source in zip(array, sources, strict=True):
-        for index, name in enumerate(source.tensors(leaf.shape)):
-            tensor = tensors[name].read()
-            if np.issubdtype(array.dtype, np.integer):
-                require_ids(f"tensor {name}", tensor, config.router.total_experts)
-            else:
-                require(tensor.dtype.kind not in "iu", f"tensor {name} holds integers")
-            source.fill(layer, index, tensor)
-    # Waiting frees this host copy before the next is made.
-    return jax.device_put(array if leaf.stacked else array[0]).block_until_ready()
+    """Reads each tensor at most once, and none of the experts that only other hosts hold."""
+    shape, dtype = leaf.leaf.shape, leaf.leaf.dtype
+
+    def ranges(index: Any) -> tuple[range, ...]:
+        return tuple(range(size)[part] for size, part in zip(shape, index, strict=True))[
+            leaf.stacked :
+        ]
+
+    indices = set(map(ranges, sharding.addressable_devices_indices_map(shape).values()))
+    blocks = {index: np.empty((len(sources), *map(len, index)), dtype) for index in indices}
+    for layer, source in enumerate(sources):
+        for expert, name in enumerate(source.tensors(leaf.shape)):
+            places = {index: block[layer] for index, block in blocks.items()}
+            if source.is_per_expert:
+                places = {i[1:]: x[i[0].index(expert)] for i, x in places.items() if expert in i[0]}
+            if places:
+                tensor = source.orient(_read_tensor(name, tensors, dtype, config), leaf.shape)
+                for index, place in places.items():
+                    place[...] = tensor[tuple(slice(part.start, part.stop) for part in index)]
+
+    def block_at(index: Any) -> np.ndarray:
+        return blocks[ranges(index)].reshape(sharding.shard_shape(shape))
+
+    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
+        # Not committed to its device, so that it can later be used on a mesh.
+        array = jax.device_put(block_at([slice(None)] * len(shape)))
+    else:
+        array = jax.make_array_from_callback(shape, sharding, block_at)
+    return array.block_until_ready()  # Frees this host copy before the next is made.
+
+
+def _read_tensor(
+    name: str, tensors: dict[str, Tensor], dtype: Any, config: ModelConfig
+) -> np.ndarray:
+    tensor = tensors[name].read()
+    if np.issubdtype(dtype, np.integer):
+        require_ids(f"tensor {name}", tensor, config.router.total_experts)
+    else:
+        require(tensor.dtype.kind not in "iu", f"tensor {name} holds integers")
+    return tensor

@@ -19,7 +19,7 @@ class Source:
     def tensors(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         """The names and shapes of the tensors that make an array of this shape."""
         names = [self.name]
-        if "{expert}" in self.name:
+        if self.is_per_expert:
             names, shape = [self.name.format(expert=e) for e in range(shape[0])], shape[1:]
         if self.layout == "grouped":
             shape = shape[0] * shape[2], shape[1]
@@ -27,14 +27,17 @@ class Source:
             shape = *shape[:-2], shape[-1] * (1 if self.layout == "transposed" else 2), shape[-2]
         return dict.fromkeys(names, shape)
 
-    def fill(self, array: np.ndarray, index: int, tensor: np.ndarray) -> None:
-        """Writes the `index`-th of those tensors into its place."""
+    @property
+    def is_per_expert(self) -> bool:
+        return "{expert}" in self.name
+
+    def orient(self, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """A view of one of those tensors, laid out as its part of an array of this shape."""
         if self.layout == "grouped":
-            tensor = tensor.reshape(len(array), -1, tensor.shape[-1])
+            tensor = tensor.reshape(shape[0], -1, tensor.shape[-1])
         elif self.layout in ("gate_half", "up_half"):
             tensor = np.split(tensor, 2, axis=-2)[self.layout == "up_half"]
-        place = array[index] if "{expert}" in self.name else array
-        place[...] = tensor if self.layout == "same" else tensor.swapaxes(-1, -2)
+        return tensor if self.layout == "same" else tensor.swapaxes(-1, -2)
 
 
 def as_is(name: str) -> Source:

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from moe_jax.kernels.common import ceil_div, device_class, pad_axis
+from moe_jax.varying import vary_like
 
 Carry = TypeVar("Carry")
 
@@ -31,6 +32,7 @@ class Span(NamedTuple):
         sees_any = self.first < self.stop
         first = jnp.min(self.first, where=sees_any, initial=jnp.iinfo(jnp.int32).max)
         stop = jnp.max(self.stop, where=sees_any, initial=0)
+        carry = vary_like(carry, self)
         return lax.fori_loop(first // size, -(-stop // size), lambda i, c: body(i * size, c), carry)
 
 
@@ -58,6 +60,7 @@ def over_chunks(
     def join(x: Array) -> Array:
         return x.swapaxes(0, 1).reshape(x.shape[1], count * size, *x.shape[3:])[:, :length]
 
+    carry = vary_like(carry, queries)
     carry, outputs = lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32) * size)
     return carry, jax.tree.map(join, outputs)
 

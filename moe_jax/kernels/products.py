@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.common import device_class
+from moe_jax.varying import vary_together
 
 
 def product(spec: str, a: Array, b: Array) -> Array:
@@ -33,7 +34,7 @@ def outer_product(
 
 def project(x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"]) -> Float[Array, "*tokens b"]:
     """`x @ matrix` with operands in `x.dtype`, in the backward pass too."""
-    rows = x.reshape(-1, x.shape[-1])
+    rows, matrix = vary_together((x.reshape(-1, x.shape[-1]), matrix))
     y = _matmul(rows, matrix) if x.dtype.itemsize >= 4 else _narrow_matmul(rows, matrix)
     return y.reshape(*x.shape[:-1], matrix.shape[1])
 

@@ -7,29 +7,45 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from moe_jax.documents import Documents, find_documents
 from moe_jax.errors import require
 from moe_jax.kernels.products import project
+from moe_jax.sharding import Axes, Cut, Layout, new_weight
+from moe_jax.sharding.weights import Cuts
 
 
-def init_matrix(rngs: nnx.Rngs, shape: tuple[int, ...], dtype: DTypeLike) -> nnx.Param:
-    """Normal, with a variance of one over the fan-in, which is the last axis but one."""
-    values = jax.random.normal(rngs.params(), shape, jnp.float32) * shape[-2] ** -0.5
-    return nnx.Param(values.astype(dtype))
+def init_matrix(
+    shape: tuple[int, ...],
+    cuts: Cuts | None = None,
+    *,
+    param_dtype: DTypeLike,
+    axes: Axes | None,
+    rngs: nnx.Rngs,
+    exact: bool = False,
+) -> nnx.Param:
+    """Normal, with a variance of one over the fan-in, which is the last axis but one.
+
+    Without `cuts`, only fully sharded data parallelism splits it.
+    """
+    cuts, deviation = cuts or (Cut("fsdp", shape[-2]), None), shape[-2] ** -0.5
+    return new_weight(
+        rngs.params(), shape, deviation, cuts, param_dtype=param_dtype, axes=axes, exact=exact
+    )
+
+
+def model_cut(d_model: int) -> Cut:
+    return Cut("fsdp", d_model, "d_model")
 
 
 def layer_input(
-    x: ArrayLike, segment_ids: ArrayLike | None, d_model: int, dtype: DTypeLike | None = None
-) -> tuple[Float[Array, "batch seq d_model"], Documents]:
-    """Checks `x`, and zeroes its padding, where even a NaN must reach no real token."""
-    x = jnp.asarray(x, dtype)
+    x: ArrayLike, d_model: int, dtype: DTypeLike | None = None
+) -> Float[Array, "batch seq d_model"]:
+    x = x.astype(dtype or x.dtype) if isinstance(x, jax.Array) else jnp.asarray(x, dtype)
     require(
         x.ndim == 3 and x.shape[-1] == d_model and x.size,
         f"x must be [batch, seq, {d_model}] with at least one token, got {x.shape}",
     )
     require(jnp.issubdtype(x.dtype, jnp.floating), f"x must be floating-point, got {x.dtype}")
-    documents = find_documents(segment_ids, x.shape[:2])
-    return x if segment_ids is None else jnp.where(documents.real[..., None], x, 0), documents
+    return x
 
 
 def rms(x: Array, eps: float) -> Array:
@@ -42,17 +58,50 @@ class Linear(nnx.Module):
     """Computes in the dtype of its input."""
 
     def __init__(
-        self, d_in: int, d_out: int, *, bias: bool = False, param_dtype: DTypeLike, rngs: nnx.Rngs
+        self,
+        d_in: int,
+        d_out: int,
+        cuts: Cuts | None = None,
+        *,
+        bias: bool = False,
+        param_dtype: DTypeLike,
+        axes: Axes | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.kernel = init_matrix(rngs, (d_in, d_out), param_dtype)
-        self.bias = nnx.Param(jnp.zeros(d_out, param_dtype)) if bias else None
+        self.kernel = init_matrix(
+            (d_in, d_out), cuts, param_dtype=param_dtype, axes=axes, rngs=rngs
+        )
+        self.bias = (
+            new_weight(
+                None,
+                (d_out,),
+                0,
+                self.kernel.cuts[1:],
+                param_dtype=param_dtype,
+                axes=axes,
+                exact=True,
+            )
+            if bias
+            else None
+        )
 
     def __call__(self, x: Float[Array, "*tokens d_in"]) -> Float[Array, "*tokens d_out"]:
         return self.in_float32(x).astype(x.dtype)
 
     def in_float32(self, x: Float[Array, "*tokens d_in"]) -> Float[Array, "*tokens d_out"]:
         """The result before it is rounded."""
-        y = project(x, self.kernel[...])
+        return self._add_bias(project(x, self.kernel[...]))
+
+    def reduce(
+        self, x: Float[Array, "batch seq own_inputs"], layout: Layout
+    ) -> Float[Array, "batch own d_out"]:
+        """For an input that tensor parallelism splits: from gathered tokens to a device's own."""
+        if not layout.tensor:
+            return self(x)
+        y = layout.scatter_tokens(project(x, self.kernel[...]).astype(x.dtype))
+        return self._add_bias(y).astype(x.dtype)
+
+    def _add_bias(self, y: Array) -> Array:
         return y if self.bias is None else y + self.bias[...]
 
 

@@ -1,28 +1,28 @@
 """The dense feed-forward layer, which is also the shared expert."""
 
+from typing import Any
+
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.experts.mlp import Activation
-from moe_jax.layers.basic import Linear
+from moe_jax.layers.basic import Linear, model_cut
+from moe_jax.sharding import Cut, Layout
 
 
 class MLP(nnx.Module):
-    def __init__(
-        self,
-        d_model: int,
-        d_hidden: int,
-        *,
-        activation: Activation,
-        param_dtype: DTypeLike,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.gate = Linear(d_model, d_hidden, param_dtype=param_dtype, rngs=rngs)
-        self.up = Linear(d_model, d_hidden, param_dtype=param_dtype, rngs=rngs)
-        self.down = Linear(d_hidden, d_model, param_dtype=param_dtype, rngs=rngs)
+    def __init__(self, d_model: int, d_hidden: int, *, activation: Activation, **init: Any) -> None:
+        cuts = model_cut(d_model), Cut("tensor", d_hidden, "an MLP's width")
+        self.gate = Linear(d_model, d_hidden, cuts, **init)
+        self.up = Linear(d_model, d_hidden, cuts, **init)
+        self.down = Linear(d_hidden, d_model, cuts[::-1], **init)
         self.activation = activation
 
-    def __call__(self, x: Float[Array, "*tokens d_model"]) -> Float[Array, "*tokens d_model"]:
+    def __call__(
+        self,
+        x: Float[Array, "batch seq d_model"],
+        layout: Layout = Layout(),  # noqa: B008 (frozen)
+    ) -> Float[Array, "batch seq d_model"]:
+        x = layout.gather_tokens(x)
         hidden = self.activation(self.gate.in_float32(x), self.up.in_float32(x))
-        return self.down(hidden.astype(x.dtype))
+        return self.down.reduce(hidden.astype(x.dtype), layout)

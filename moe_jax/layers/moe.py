@@ -1,9 +1,12 @@
 """The Mixture-of-Experts layer."""
 
+from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -11,10 +14,13 @@ from moe_jax.errors import require_integers
 from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.experts import ExpertMatrices, SwiGLU, apply_experts
 from moe_jax.kernels.experts.mlp import Activation
-from moe_jax.layers.basic import init_matrix, layer_input
+from moe_jax.layers.basic import init_matrix, layer_input, model_cut
+from moe_jax.layers.calling import call_layer
 from moe_jax.layers.mlp import MLP
 from moe_jax.layers.router import Router
 from moe_jax.routing import RouterConfig, RouterStats, Routing
+from moe_jax.sharding import Axes, Cut, Layout, Shard
+from moe_jax.sharding.experts import exchange_experts
 
 
 class Experts(nnx.Module):
@@ -28,30 +34,32 @@ class Experts(nnx.Module):
         *,
         activation: Activation,
         implementation: Implementation | None,
-        param_dtype: DTypeLike,
-        rngs: nnx.Rngs,
+        **init: Any,
     ) -> None:
-        self.gate = init_matrix(rngs, (num_experts, d_model, d_expert), param_dtype)
-        self.up = init_matrix(rngs, (num_experts, d_model, d_expert), param_dtype)
-        self.down = init_matrix(rngs, (num_experts, d_expert, d_model), param_dtype)
+        experts = Cut("expert", num_experts, "num_experts")
+        model, width = model_cut(d_model), Cut("tensor", d_expert, "d_expert")
+        self.gate = init_matrix((num_experts, d_model, d_expert), (experts, model, width), **init)
+        self.up = init_matrix((num_experts, d_model, d_expert), (experts, model, width), **init)
+        self.down = init_matrix((num_experts, d_expert, d_model), (experts, width, model), **init)
         self.activation = activation
         self.implementation = implementation
         self.layer: Array | None = nnx.data(None)
         """Set while decoding, where the matrices stay stacked over layers."""
 
     def __call__(
-        self, x: Float[Array, "batch seq d_model"], routing: Routing
+        self, x: Float[Array, "batch seq d_model"], routing: Routing, layout: Layout
     ) -> Float[Array, "batch seq d_model"]:
-        k = routing.experts.shape[-1]
-        return apply_experts(
-            x.reshape(-1, x.shape[-1]),
-            routing.experts.reshape(-1, k),
-            routing.weights.reshape(-1, k),
-            ExpertMatrices(self.gate[...], self.up[...], self.down[...]),
+        apply = partial(
+            apply_experts,
             activation=self.activation,
             implementation=self.implementation,
             layer=self.layer,
-        ).reshape(x.shape)
+        )
+        tokens, experts, weights = (
+            lax.collapse(a, 0, 2) for a in (x, routing.experts, routing.weights)
+        )
+        matrices = ExpertMatrices(self.gate[...], self.up[...], self.down[...])
+        return exchange_experts(apply, tokens, experts, weights, matrices, layout).reshape(x.shape)
 
 
 class MoE(nnx.Module):
@@ -62,6 +70,7 @@ class MoE(nnx.Module):
         activation: combines an expert's gate and up projections. It must be hashable.
         hash_table: each token id's experts, for `select="hash"`.
         dtype: of the computation and the output; None follows the input.
+        axes: the roles of the mesh's axes, if it is not from `make_mesh`.
     """
 
     def __init__(
@@ -75,6 +84,7 @@ class MoE(nnx.Module):
         hash_table: Int[ArrayLike, "vocab k"] | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        axes: Axes | None = None,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -82,25 +92,14 @@ class MoE(nnx.Module):
         require_integers(sizes, "d_model", "d_expert")
         require_integers(sizes, "shared_experts", at_least=0)
         check_implementation(implementation)
-        self.d_model, self.dtype = d_model, dtype
-        self.router = Router(
-            d_model, config, hash_table=hash_table, param_dtype=param_dtype, rngs=rngs
-        )
+        self.d_model, self.dtype, self.axes = d_model, dtype, axes
+        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
+        self.router = Router(d_model, config, hash_table=hash_table, **init)
+        init["activation"] = activation
         self.experts = Experts(
-            d_model,
-            d_expert,
-            config.num_experts,
-            activation=activation,
-            implementation=implementation,
-            param_dtype=param_dtype,
-            rngs=rngs,
+            d_model, d_expert, config.num_experts, implementation=implementation, **init
         )
-        d_shared = shared_experts * d_expert
-        self.shared = (
-            MLP(d_model, d_shared, activation=activation, param_dtype=param_dtype, rngs=rngs)
-            if shared_experts
-            else None
-        )
+        self.shared = MLP(d_model, shared_experts * d_expert, **init) if shared_experts else None
 
     def __call__(
         self,
@@ -116,16 +115,20 @@ class MoE(nnx.Module):
 
         `replay` names the experts to use. `train=None` follows `train()` and `eval()`.
         """
-        x, _ = layer_input(x, segment_ids, self.d_model, self.dtype)
-        routing, stats = self.router(
-            x, segment_ids=segment_ids, token_ids=token_ids, replay=replay, key=key, train=train
-        )
-        y = self.experts(x, routing)
+        x = layer_input(x, self.d_model, self.dtype)
+        inputs = self.router.check_inputs(x, segment_ids, token_ids, replay, key, train)
+        layout = Layout.of(self.axes).in_order()
+        return call_layer(MoE.on_shard, self, layout, x, segment_ids, **inputs)
+
+    def on_shard(self, x: Array, shard: Shard, **router_inputs: Any) -> tuple[Array, RouterStats]:
+        x = shard.documents.zero_padding(x)
+        routing, stats = self.router.on_shard(x, shard, **router_inputs)
+        y = self.experts(x, routing, shard.layout)
         if self.router.config.zero_experts:
             is_zero_expert = routing.experts >= self.router.config.num_experts
             y += (x * routing.weights.sum(-1, keepdims=True, where=is_zero_expert)).astype(x.dtype)
         if self.shared is not None:
-            y += self.shared(x)
+            y += self.shared(x, shard.layout)
         return y, stats
 
     def update_bias(self, stats: RouterStats) -> None:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.errors import require_integers, require_numbers
 from moe_jax.layers.basic import init_matrix, rms
+from moe_jax.sharding import Axes
 
 Streams = Float[Array, "batch seq streams d_model"]
 Write = Callable[[Array], Array]
@@ -46,10 +47,12 @@ class _StreamGates(nnx.Module):
         config: HyperConfig,
         base: list[Array],
         norm_eps: float,
+        axes: Axes | None,
         rngs: nnx.Rngs,
     ) -> None:
         self.config, self.norm_eps, self.sizes = config, norm_eps, tuple(map(len, base))
-        self.kernel = init_matrix(rngs, (config.streams * d_model, sum(self.sizes)), jnp.float32)
+        shape = config.streams * d_model, sum(self.sizes)
+        self.kernel = init_matrix(shape, param_dtype=jnp.float32, axes=axes, rngs=rngs, exact=True)
         self.base = nnx.Param(jnp.concatenate(base).astype(jnp.float32))
         self.scale = nnx.Param(jnp.full(len(base), 0.01, jnp.float32))
 
@@ -69,9 +72,15 @@ class HyperHead(_StreamGates):
     """Collapses the streams into one."""
 
     def __init__(
-        self, d_model: int, config: HyperConfig, *, norm_eps: float = 1e-6, rngs: nnx.Rngs
+        self,
+        d_model: int,
+        config: HyperConfig,
+        *,
+        norm_eps: float = 1e-6,
+        axes: Axes | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(d_model, config, [jnp.zeros(config.streams)], norm_eps, rngs)
+        super().__init__(d_model, config, [jnp.zeros(config.streams)], norm_eps, axes, rngs)
 
     def __call__(self, streams: Streams) -> Float[Array, "batch seq d_model"]:
         return self._read(streams, self._logits(streams))
@@ -79,11 +88,17 @@ class HyperHead(_StreamGates):
 
 class HyperConnection(_StreamGates):
     def __init__(
-        self, d_model: int, config: HyperConfig, *, norm_eps: float = 1e-6, rngs: nnx.Rngs
+        self,
+        d_model: int,
+        config: HyperConfig,
+        *,
+        norm_eps: float = 1e-6,
+        axes: Axes | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
         # The mixing starts near the identity, as a plain residual is.
         zeros, mixing = jnp.zeros(config.streams), 4 * jnp.eye(config.streams).ravel()
-        super().__init__(d_model, config, [zeros, zeros, mixing], norm_eps, rngs)
+        super().__init__(d_model, config, [zeros, zeros, mixing], norm_eps, axes, rngs)
 
     def __call__(self, streams: Streams) -> tuple[Float[Array, "batch seq d_model"], Write]:
         """The sublayer's input, and a function from its output to the next streams."""

@@ -8,16 +8,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require
-from moe_jax.layers.basic import init_matrix
-from moe_jax.routing import (
-    RouterConfig,
-    RouterStats,
-    Routing,
-    next_expert_bias,
-    route,
-    router_logits,
-)
-from moe_jax.routing.checks import check_hash_table
+from moe_jax.layers.basic import init_matrix, layer_input
+from moe_jax.layers.calling import call_layer
+from moe_jax.routing import RouterConfig, RouterStats, Routing, next_expert_bias
+from moe_jax.routing.checks import check_choices, check_hash_table
+from moe_jax.routing.gating import gate
+from moe_jax.routing.noise import row_keys
+from moe_jax.routing.pipeline import route_tokens
+from moe_jax.sharding import Axes, Layout, Shard
 
 
 class ExpertBias(nnx.Variable):
@@ -36,11 +34,18 @@ class Router(nnx.Module):
         *,
         hash_table: Int[ArrayLike, "vocab k"] | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        axes: Axes | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.config = config
+        self.d_model, self.config, self.axes = d_model, config, axes
         self.deterministic = False  # NNX's train() and eval() set this.
-        self.kernel = init_matrix(rngs, (d_model, config.total_experts), param_dtype)
+        self.kernel = init_matrix(
+            (d_model, config.total_experts),
+            param_dtype=param_dtype,
+            axes=axes,
+            rngs=rngs,
+            exact=True,
+        )
         zeros = jnp.zeros(config.total_experts, jnp.float32)
         self.bias = ExpertBias(zeros) if config.bias_update else None
         if hash_table is not None:
@@ -59,18 +64,46 @@ class Router(nnx.Module):
         key: Array | None = None,
         train: bool | None = None,
     ) -> tuple[Routing, RouterStats]:
-        train = not self.deterministic if train is None else train
-        shared: dict[str, Any] = {"segment_ids": segment_ids, "key": key, "train": train}
-        return route(
-            router_logits(x, self.kernel[...], self.config, **shared),
-            self.config,
-            bias=None if self.bias is None else self.bias[...],
-            token_ids=token_ids,
-            hash_table=None if self.hash_table is None else self.hash_table[...],
-            replay=replay,
-            kernel=self.kernel[...],
-            **shared,
+        x = layer_input(x, self.d_model)
+        inputs = self.check_inputs(x, segment_ids, token_ids, replay, key, train)
+        layout = Layout.of(self.axes).in_order()
+        return call_layer(Router.on_shard, self, layout, x, segment_ids, **inputs)
+
+    def check_inputs(
+        self, x: Array, segment_ids: Any, token_ids: Any, replay: Any, key: Any, train: bool | None
+    ) -> dict[str, Any]:
+        """Refuses bad values while they can still be seen, and sorts them for `call_layer`."""
+        token_ids, replay = (
+            None if ids is None else jnp.asarray(ids) for ids in (token_ids, replay)
         )
+        check_choices(self.config, x.shape[:2], token_ids, self._table, segment_ids, replay)
+        return {
+            "by_token": {"token_ids": token_ids, "replay": replay},
+            "by_row": {"key": None if key is None else row_keys(key, len(x))},
+            "train": train,
+        }
+
+    def on_shard(
+        self,
+        x: Float[Array, "batch seq d_model"],
+        shard: Shard,
+        *,
+        token_ids: Array | None = None,
+        replay: Array | None = None,
+        key: Array | None = None,
+        train: bool | None = None,
+    ) -> tuple[Routing, RouterStats]:
+        train = not self.deterministic if train is None else train
+        config, documents, kernel = self.config, shard.documents, self.kernel[...]
+        bias = None if self.bias is None else self.bias[...]
+        logits = gate(x, kernel, config, documents, key, train)
+        return route_tokens(
+            config, logits, documents, bias, token_ids, self._table, replay, kernel, key, train
+        )
+
+    @property
+    def _table(self) -> Array | None:
+        return None if self.hash_table is None else self.hash_table[...]
 
     def update_bias(self, stats: RouterStats) -> None:
         """Moves the bias, if there is one, by the stats of a whole optimizer step."""

@@ -19,14 +19,20 @@ from moe_jax.layers.residual import HyperConnection, Residual
 from moe_jax.models.config import LayerSpec, ModelConfig
 from moe_jax.routing import RouterStats, default_hash_table
 from moe_jax.routing.quantile import no_quantiles
+from moe_jax.sharding import Axes, Shard, gather_weights
 
 
 class Tokens(NamedTuple):
-    """What every layer may read beside the residual."""
+    """What every layer may read beside the residual, on one device."""
 
-    ids: Int[Array, "batch seq"]
-    segment_ids: Int[Array, "batch seq"] | None
+    rows: Int[Array, "batch seq"]
+    """The ids of the device's rows, whole."""
+    shard: Shard
     row_keys: Array | None
+
+    @property
+    def ids(self) -> Int[Array, "batch own"]:
+        return self.shard.layout.pieces.take(self.rows)
 
 
 class LayerStats(NamedTuple):
@@ -41,17 +47,20 @@ class Block(nnx.Module):
         spec: LayerSpec,
         *,
         param_dtype: DTypeLike,
+        axes: Axes | None,
         implementation: Implementation | None,
         rngs: nnx.Rngs,
     ) -> None:
         self.config = config
         d_model, eps = config.d_model, config.norm_eps
-        init: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
+        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
 
         def connection() -> Residual | HyperConnection:
             if config.hyper_connections is None:
                 return Residual()
-            return HyperConnection(d_model, config.hyper_connections, norm_eps=eps, rngs=rngs)
+            return HyperConnection(
+                d_model, config.hyper_connections, norm_eps=eps, axes=axes, rngs=rngs
+            )
 
         self.attention_connection, self.ffn_connection = connection(), connection()
         self.attention_norm = RMSNorm(d_model, eps=eps, param_dtype=param_dtype)
@@ -83,16 +92,21 @@ class Block(nnx.Module):
             )
 
     def __call__(self, x: Array, tokens: Tokens, layer: Array | int) -> tuple[Array, LayerStats]:
-        x, indexer_stats = self._attention_sublayer(x, self.attention, tokens.segment_ids)
+        # Gathered here, under remat, the whole weights exist for one layer at a time.
+        block = gather_weights(self, tokens.shard.layout, x.dtype)
+        x, indexer_stats = block._attention_sublayer(x, block.attention.on_shard, tokens.shard)
         keys = tokens.row_keys
         if keys is not None:
             keys = jax.vmap(jax.random.fold_in, (0, None))(keys, layer)
-        x, router_stats = self._ffn_sublayer(x, tokens, key=keys)
+        x, router_stats = block._ffn_sublayer(x, tokens, key=keys)
         return x, LayerStats(router_stats, indexer_stats)
 
     def decode(self, x: Array, tokens: Tokens, cache: Any) -> tuple[Array, Any]:
-        x, cache = self._attention_sublayer(x, self.attention.decode, cache, tokens.segment_ids)
-        return self._ffn_sublayer(x, tokens, train=False)[0], cache
+        block = gather_weights(self, tokens.shard.layout, x.dtype)
+        x, cache = block._attention_sublayer(
+            x, block.attention.decode_on_shard, tokens.shard, cache
+        )
+        return block._ffn_sublayer(x, tokens, train=False)[0], cache
 
     def _attention_sublayer(self, x: Array, attend: Any, *args: Any) -> tuple[Array, Any]:
         with jax.named_scope("attention"):
@@ -105,9 +119,9 @@ class Block(nnx.Module):
             h, write = self.ffn_connection(x)
             h, stats = self.ffn_norm(h), None
             if isinstance(self.ffn, MLP):
-                y = self.ffn(h)
+                y = self.ffn(h, tokens.shard.layout)
             else:
-                y, stats = self.ffn(h, tokens.segment_ids, token_ids=tokens.ids, **options)
+                y, stats = self.ffn.on_shard(h, tokens.shard, token_ids=tokens.ids, **options)
                 if stats.config != (router := self.config.router):  # So that hash layers stack.
                     stats = dataclasses.replace(
                         stats, config=router, quantiles=no_quantiles(router)

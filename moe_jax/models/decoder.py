@@ -1,5 +1,6 @@
 """The one decoder that every family shares."""
 
+from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -12,8 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_ids, require_shape
-from moe_jax.kernels.common import Implementation, check_implementation
-from moe_jax.kernels.products import project
+from moe_jax.kernels.common import Implementation, check_implementation, pad_axis
+from moe_jax.layers.basic import model_cut
 from moe_jax.layers.moe import MoE
 from moe_jax.models.block import Block, LayerStats, Tokens
 from moe_jax.models.config import ModelConfig
@@ -21,6 +22,17 @@ from moe_jax.models.mtp import MultiTokenPredictor, Readout
 from moe_jax.models.stack import Stack
 from moe_jax.models.stats import ModelStats
 from moe_jax.routing.noise import row_keys
+from moe_jax.sharding import (
+    Axes,
+    Cut,
+    Layout,
+    Results,
+    Shard,
+    gather_weights,
+    new_weight,
+    run_sharded,
+)
+from moe_jax.sharding.vocabulary import Vocabulary
 
 
 class Decoder(nnx.Module):
@@ -28,6 +40,7 @@ class Decoder(nnx.Module):
 
     Args:
         dtype: of the computation. Logits, norms and routing use float32 regardless.
+        axes: the roles of the mesh's axes, if it is not from `make_mesh`.
         remat: keep only each layer's input for the backward pass, and recompute the rest.
     """
 
@@ -37,26 +50,27 @@ class Decoder(nnx.Module):
         *,
         dtype: DTypeLike = jnp.float32,
         param_dtype: DTypeLike = jnp.float32,
+        axes: Axes | None = None,
         implementation: Implementation | None = None,
         remat: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
         check_implementation(implementation)
-        self.config, self.dtype = config, jnp.dtype(dtype)
+        self.config, self.dtype, self.axes = config, jnp.dtype(dtype), axes
+        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes}
 
         def table() -> nnx.Param:
-            values = jax.random.normal(rngs.params(), (config.vocab_size, config.d_model))
-            return nnx.Param((values * config.d_model**-0.5).astype(param_dtype))
+            shape = config.vocab_size, config.d_model
+            cuts = Cut("tensor", config.vocab_size), model_cut(config.d_model)
+            return new_weight(rngs.params(), shape, config.d_model**-0.5, cuts, **init)
 
-        make_block = partial(Block, config, param_dtype=param_dtype, implementation=implementation)
+        make_block = partial(Block, config, implementation=implementation, **init)
         self.embedding = table()
         self.layers = Stack(config.layer_specs(), make_block, remat=remat, key=rngs.params())
-        self.readout = Readout(config, param_dtype=param_dtype, rngs=rngs)
+        self.readout = Readout(config, rngs=rngs, **init)
         self.head = None if config.tie_embeddings else table()
         self.mtp = (
-            MultiTokenPredictor(config, make_block, param_dtype=param_dtype, rngs=rngs)
-            if config.mtp
-            else None
+            MultiTokenPredictor(config, make_block, rngs=rngs, **init) if config.mtp else None
         )
 
     def __call__(
@@ -67,15 +81,31 @@ class Decoder(nnx.Module):
         key: Array | None = None,
     ) -> tuple[Float[Array, "batch seq vocab"], ModelStats]:
         """Logits and stats. For training use `lm_loss`, which never holds all the logits."""
-        return self._logits_and_stats(self.check_tokens(tokens, segment_ids, key))
+        results = self.run(Decoder._logits_and_stats, tokens, segment_ids, key)
+        return results.by_column[..., : self.config.vocab_size], results.shared
 
-    @jax.jit
-    def _logits_and_stats(self, tokens: Tokens) -> tuple[Array, ModelStats]:
+    def _logits_and_stats(self, tokens: Tokens) -> Results:
+        layout = tokens.shard.layout
         residual, stats = self.residual(tokens)
-        return self.logits(self.readout(residual)), ModelStats(*stats)
+        hidden = layout.pieces.to_blocks(self.readout(residual, layout))
+        logits = self.head_on(layout).logits(layout.in_order().gather_tokens(hidden))
+        return Results(by_column=logits, shared=ModelStats(*stats))
 
-    def check_tokens(self, ids: Any, segment_ids: Any, key: Array | None = None) -> Tokens:
-        """Refuses ids outside the vocabulary, except on padding. Under `jit` they give NaN."""
+    def run(
+        self,
+        function: Callable[..., Results],
+        ids: Any,
+        segment_ids: Any,
+        key: Array | None = None,
+        *,
+        by_row: dict[str, Any] | None = None,
+        shared: dict[str, Any] | None = None,
+        decoding: bool = False,
+    ) -> Results:
+        """Checks the tokens, and runs `function(model, tokens, **inputs)` on each device.
+
+        Ids outside the vocabulary are refused, except on padding. Under `jit` they give NaN.
+        """
         ids, segment_ids = (
             x if x is None or isinstance(x, jax.Array) else np.asarray(x)
             for x in (ids, segment_ids)
@@ -85,24 +115,39 @@ class Decoder(nnx.Module):
             require_shape("segment_ids", segment_ids, ids.shape)
             ids = ids * (segment_ids != 0)
         require_ids("tokens", ids, self.config.vocab_size)
-        keys = None if key is None else row_keys(key, len(ids))
-        return Tokens(jnp.asarray(ids, jnp.int32), segment_ids, keys)
+        rows = {
+            "ids": ids.astype(np.int32),
+            "keys": None if key is None else row_keys(key, len(ids)),
+        }
+        layout = Layout.of(self.axes)
+        return run_sharded(
+            _with_tokens,
+            self,
+            layout.by_rows() if decoding else layout,
+            ids,
+            segment_ids,
+            by_row=rows | (by_row or {}),
+            shared=shared or {},
+            static={"function": function},
+        )
 
-    def embed(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch seq d_model"]:
-        rows = self.embedding[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+    def embed(self, tokens: Tokens) -> Float[Array, "batch own d_model"]:
+        layout = tokens.shard.layout
+        table = gather_weights(self.embedding, layout)[...]
+        rows = Vocabulary.of(table, self.config.vocab_size, layout).embed(tokens.rows)
         return (rows.astype(jnp.float32) * self.config.embedding_scale).astype(self.dtype)
 
     def residual(self, tokens: Tokens) -> tuple[Array, LayerStats]:
         """The last layer's output."""
-        return self.layers(self._first_residual(tokens.ids), tokens)
+        return self.layers(self._first_residual(tokens), tokens)
 
-    def logits(self, hidden: Float[Array, "*tokens d_model"]) -> Float[Array, "*tokens vocab"]:
-        head = (self.embedding if self.head is None else self.head)[...]
-        return project(hidden, head.T) * self.config.logit_scale
+    def head_on(self, layout: Layout) -> Vocabulary:
+        table = gather_weights(self.embedding if self.head is None else self.head, layout)[...]
+        return Vocabulary.of(table, self.config.vocab_size, layout, self.config.logit_scale)
 
     def init_cache(self, batch: int, capacity: int) -> list[Any]:
         """Room for `capacity` tokens per row."""
-        return self.layers.init_cache(batch, capacity, self.dtype)
+        return self.layers.swap_cache_axes(self.layers.init_cache(batch, capacity, self.dtype))
 
     def decode(
         self,
@@ -111,14 +156,20 @@ class Decoder(nnx.Module):
         segment_ids: Int[ArrayLike, "batch seq"] | None = None,
     ) -> tuple[Float[Array, "batch seq vocab"], list[Any]]:
         """Logits for tokens that continue each row; `segment_ids` of 0 marks padding."""
-        hidden, cache = self.advance(self.check_tokens(tokens, segment_ids), cache)
-        return self.logits(hidden), cache
+        results = self.run(
+            Decoder._decode, tokens, segment_ids, by_row={"cache": cache}, decoding=True
+        )
+        return results.by_token, results.by_row
 
-    @jax.jit
+    def _decode(self, tokens: Tokens, cache: list[Any]) -> Results:
+        hidden, cache = self.advance(tokens, self.layers.swap_cache_axes(cache))
+        logits = self.head_on(tokens.shard.layout).logits(hidden)
+        return Results(by_token=logits, by_row=self.layers.swap_cache_axes(cache))
+
     def advance(self, tokens: Tokens, cache: list[Any]) -> tuple[Array, list[Any]]:
-        """`decode` up to the head's input."""
-        residual, cache = self.layers.decode(self._first_residual(tokens.ids), tokens, cache)
-        return self.readout(residual), cache
+        """One device's part of `decode`, up to the head's input."""
+        residual, cache = self.layers.decode(self._first_residual(tokens), tokens, cache)
+        return self.readout(residual, tokens.shard.layout), cache
 
     def update_bias(self, stats: ModelStats) -> None:
         """Moves each expert bias by its own layer's stats of a whole optimizer step."""
@@ -133,8 +184,20 @@ class Decoder(nnx.Module):
             if isinstance(ffn, MoE):
                 ffn.update_bias(jax.tree.map(itemgetter(row), stats.router))
 
-    def _first_residual(self, ids: Array) -> Array:
-        x = self.embed(ids)
+    def _first_residual(self, tokens: Tokens) -> Array:
+        x = self.embed(tokens)
         if hyper := self.config.hyper_connections:
             return jnp.repeat(x[:, :, None], hyper.streams, axis=2)
         return x
+
+
+def _with_tokens(
+    model: Decoder,
+    shard: Shard,
+    ids: Array,
+    keys: Any,
+    function: Callable[..., Results],
+    **inputs: Any,
+) -> Results:
+    rows = pad_axis(ids, 1, shard.rows.real.shape[1])
+    return function(model, Tokens(rows, shard, keys), **inputs)

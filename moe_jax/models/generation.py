@@ -1,7 +1,6 @@
 """Generation: chunked prefill, then one compiled decoding loop."""
 
 from collections.abc import Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,6 +16,8 @@ from moe_jax.models.block import Tokens
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.sampling import Sampler
 from moe_jax.routing.noise import row_keys
+from moe_jax.sharding import Layout, Results, Shard, replicated, run_sharded
+from moe_jax.varying import vary
 
 
 class Generation(NamedTuple):
@@ -61,12 +62,22 @@ def generate(
     if max_new_tokens == 0:
         nothing = jnp.zeros((len(prompts), 0), jnp.int32)
         return Generation(nothing, nothing.astype(jnp.float32), nothing.sum(1))
-    return _generate(model, chunks, lengths, stops.astype(np.int32), keys, max_new_tokens, sampler)
+    results = run_sharded(
+        _generate,
+        model,
+        Layout.of(model.axes).by_rows(),
+        lengths[:, None],
+        None,
+        by_row={"chunks": chunks, "lengths": lengths, "keys": keys},
+        shared={"stops": stops.astype(np.int32)},
+        static={"max_new_tokens": max_new_tokens, "sampler": sampler},
+    )
+    return replicated(results.by_row)
 
 
 def _chunk_prompts(
     prompts: Sequence[Sequence[int]], largest_chunk: int, vocab_size: int
-) -> tuple[Int[np.ndarray, "chunks batch chunk"], Int[np.ndarray, " batch"]]:
+) -> tuple[Int[np.ndarray, "batch chunks chunk"], Int[np.ndarray, " batch"]]:
     require(len(prompts), "prompts is empty")
     rows = [np.asarray(prompt) for prompt in prompts]
     for i, row in enumerate(rows):
@@ -76,7 +87,7 @@ def _chunk_prompts(
     # A power of two, so that prompts of similar lengths share a compiled program.
     chunk = min(max(1 << (longest - 1).bit_length(), 16), largest_chunk)
     padded = np.stack([np.pad(row, (0, round_up(longest, chunk) - len(row))) for row in rows])
-    chunks = padded.reshape(len(rows), -1, chunk).swapaxes(0, 1)
+    chunks = padded.reshape(len(rows), -1, chunk)
     return chunks.astype(np.int32), np.array([len(row) for row in rows], np.int32)
 
 
@@ -87,18 +98,20 @@ class _State(NamedTuple):
     output: Generation
 
 
-@partial(jax.jit, static_argnums=(5, 6))
 def _generate(
     model: Decoder,
+    shard: Shard,
     chunks: Array,
     lengths: Array,
     stops: Array,
     keys: Array,
     max_new_tokens: int,
     sampler: Sampler,
-) -> Generation:
+) -> Results:
+    axes, head = shard.layout.axes, model.head_on(shard.layout)
+
     def emit(state: _State, hidden: Array) -> _State:
-        logits = model.logits(hidden)
+        logits = head.logits(hidden)
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, state.step)
         token = jax.vmap(sampler)(logits, step_keys).astype(jnp.int32)
         logprob = jnp.take_along_axis(jax.nn.log_softmax(logits), token[:, None], axis=1)[:, 0]
@@ -111,19 +124,24 @@ def _generate(
 
     def decode_step(state: _State) -> _State:
         last = state.output.tokens[:, state.step - 1, None]
-        hidden, cache = model.advance(Tokens(last, state.active[:, None], None), state.cache)
+        hidden, cache = model.advance(
+            Tokens(last, shard.with_segments(state.active[:, None]), None), state.cache
+        )
         return emit(state._replace(cache=cache), hidden[:, 0])
 
-    hidden, cache = _prefill(model, chunks, lengths, max_new_tokens)
+    def goes_on(state: _State) -> Array:
+        return (state.step < max_new_tokens) & (lax.psum(state.active.sum(), axes) > 0)
+
+    hidden, cache = _prefill(model, shard, chunks.swapaxes(0, 1), lengths, max_new_tokens)
     blank = jnp.zeros((len(lengths), max_new_tokens), jnp.int32)
     output = Generation(blank, blank.astype(jnp.float32), jnp.zeros_like(lengths))
-    state = emit(_State(jnp.int32(0), jnp.ones_like(lengths, bool), cache, output), hidden)
-    return lax.while_loop(
-        lambda state: (state.step < max_new_tokens) & state.active.any(), decode_step, state
-    ).output
+    state = emit(_State(jnp.int32(0), lengths > 0, cache, output), hidden)
+    return Results(by_row=lax.while_loop(goes_on, decode_step, state).output)
 
 
-def _prefill(model: Decoder, chunks: Array, lengths: Array, room: int) -> tuple[Array, Any]:
+def _prefill(
+    model: Decoder, shard: Shard, chunks: Array, lengths: Array, room: int
+) -> tuple[Array, Any]:
     """The head's input at each prompt's last token, and the cache."""
     count, batch, size = chunks.shape
 
@@ -131,10 +149,11 @@ def _prefill(model: Decoder, chunks: Array, lengths: Array, room: int) -> tuple[
         (last, cache), (ids, start) = carry, chunk
         remaining = lengths - start
         real = jnp.arange(size) < remaining[:, None]
-        hidden, cache = model.advance(Tokens(ids, real, None), cache)
+        hidden, cache = model.advance(Tokens(ids, shard.with_segments(real), None), cache)
         latest = hidden[jnp.arange(batch), jnp.clip(remaining, 1, size) - 1]
         return (jnp.where(real[:, :1], latest, last), cache), None
 
     nothing = jnp.zeros((batch, model.config.d_model), model.dtype)
-    start = nothing, model.init_cache(batch, count * size + room)
+    cache = model.layers.init_cache(batch, count * size + room, model.dtype)
+    start = vary((nothing, cache), shard.layout.axes)
     return lax.scan(read_chunk, start, (chunks, jnp.arange(count) * size))[0]

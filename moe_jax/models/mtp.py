@@ -1,6 +1,7 @@
 """Multi-token prediction: one more block that sees the next token and predicts the one after."""
 
 from collections.abc import Callable
+from typing import Any
 
 from flax import nnx
 from jax.typing import DTypeLike
@@ -10,18 +11,24 @@ from moe_jax.layers.basic import Linear, RMSNorm
 from moe_jax.layers.residual import HyperHead
 from moe_jax.models.block import Block, LayerStats, Tokens
 from moe_jax.models.config import ModelConfig
+from moe_jax.sharding import Axes, Layout, gather_weights
 
 
 class Readout(nnx.Module):
     """From the last residual to the head's input."""
 
-    def __init__(self, config: ModelConfig, *, param_dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: ModelConfig, *, param_dtype: DTypeLike, axes: Axes | None, rngs: nnx.Rngs
+    ) -> None:
         hyper, eps = config.hyper_connections, config.norm_eps
-        self.collapse = HyperHead(config.d_model, hyper, norm_eps=eps, rngs=rngs) if hyper else None
+        self.collapse = (
+            HyperHead(config.d_model, hyper, norm_eps=eps, axes=axes, rngs=rngs) if hyper else None
+        )
         self.norm = RMSNorm(config.d_model, eps=eps, param_dtype=param_dtype)
 
-    def __call__(self, residual: Array) -> Float[Array, "batch seq d_model"]:
-        return self.norm(residual if self.collapse is None else self.collapse(residual))
+    def __call__(self, residual: Array, layout: Layout) -> Float[Array, "batch seq d_model"]:
+        norm, collapse = gather_weights((self.norm, self.collapse), layout)
+        return norm(residual if collapse is None else collapse(residual))
 
 
 class MultiTokenPredictor(nnx.Module):
@@ -31,15 +38,17 @@ class MultiTokenPredictor(nnx.Module):
         make_block: Callable[..., Block],
         *,
         param_dtype: DTypeLike,
+        axes: Axes | None,
         rngs: nnx.Rngs,
     ) -> None:
         d_model, eps = config.d_model, config.norm_eps
         self.embedding_norm = RMSNorm(d_model, eps=eps, param_dtype=param_dtype)
         self.residual_norm = RMSNorm(d_model, eps=eps, param_dtype=param_dtype)
-        self.from_embedding = Linear(d_model, d_model, param_dtype=param_dtype, rngs=rngs)
-        self.from_residual = Linear(d_model, d_model, param_dtype=param_dtype, rngs=rngs)
+        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
+        self.from_embedding = Linear(d_model, d_model, **init)
+        self.from_residual = Linear(d_model, d_model, **init)
         self.block = make_block(config.mtp_spec(), rngs=rngs)
-        self.readout = Readout(config, param_dtype=param_dtype, rngs=rngs)
+        self.readout = Readout(config, **init)
 
     def __call__(
         self,
@@ -47,8 +56,10 @@ class MultiTokenPredictor(nnx.Module):
         next_embedding: Float[Array, "batch seq d_model"],
         next_tokens: Tokens,
     ) -> tuple[Float[Array, "batch seq d_model"], LayerStats]:
-        news = self.from_embedding(self.embedding_norm(next_embedding))
-        x = self.from_residual(self.residual_norm(residual))
+        layout, projections = next_tokens.shard.layout, (self.from_embedding, self.from_residual)
+        from_embedding, from_residual = gather_weights(projections, layout, residual.dtype)
+        news = from_embedding(self.embedding_norm(next_embedding))
+        x = from_residual(self.residual_norm(residual))
         x += news if x.ndim == 3 else news[:, :, None]
         x, stats = self.block(x, next_tokens, self.block.config.num_layers)
-        return self.readout(x), stats
+        return self.readout(x, layout), stats

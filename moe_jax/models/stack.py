@@ -93,15 +93,20 @@ class Stack(nnx.Module):
             caches.append(jax.tree.map(partial(lax.broadcast, sizes=repeats), cache))
         return caches
 
+    def swap_cache_axes(self, caches: list[Any]) -> list[Any]:
+        """Between layers first, as a scan reads them, and rows first, as a mesh splits them."""
+        prefix = len(self.prefix)
+        return caches[:prefix] + jax.tree.map(lambda x: x.swapaxes(0, 1), caches[prefix:])
+
     def decode(self, x: Array, tokens: Tokens, caches: list[Any]) -> tuple[Array, list[Any]]:
-        caches, prefix = list(caches), len(self.prefix)
+        caches, prefix, alone = list(caches), len(self.prefix), not tokens.shard.layout.axes
         for layer, block in enumerate(self.prefix):
             x, caches[layer] = block.decode(x, tokens, caches[layer])
 
         def run_period(x: Array, inputs: tuple[Any, Any, Array]) -> tuple[Array, list[Any]]:
             blocks, caches, repeat = inputs
             for offset, (block, stacked) in enumerate(zip(blocks, self.period, strict=True)):
-                if isinstance(block.ffn, MoE) and isinstance(stacked.ffn, MoE):
+                if alone and isinstance(block.ffn, MoE) and isinstance(stacked.ffn, MoE):
                     # The scan's slice would copy every expert for the few that a token reads.
                     block.ffn.experts = nnx.clone(stacked.ffn.experts)
                     block.ffn.experts.layer = repeat

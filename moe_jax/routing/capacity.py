@@ -4,7 +4,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.documents import Documents
 from moe_jax.routing.noise import Stream, token_uniform
+from moe_jax.routing.ranking import among_smallest, ordered_bits
 
 
 def queue_positions(
@@ -24,19 +26,21 @@ def choice_order(experts: Int[Array, "batch seq k"]) -> Float[Array, "batch seq 
 def survivors(
     experts: Int[Array, "batch seq k"],
     weights: Float[Array, "batch seq k"],
-    slots: int,
+    slots: Int[Array, " experts"],
     priority: str,
     *,
-    real: Bool[Array, "batch seq"],
+    documents: Documents,
     key: Array | None,
     train: bool,
 ) -> Bool[Array, "batch seq k"]:
+    """Those within the first `slots` of their expert's queue, over the global batch."""
+    k, order = experts.shape[-1], []
     if priority == "weight":
-        order = -lax.stop_gradient(weights)
+        order = [-lax.stop_gradient(weights)]
     elif priority == "choice":
-        order = choice_order(experts)
+        order = [choice_order(experts)]
     elif priority == "random" and train:
-        order = token_uniform(key, real, Stream.CAPACITY, experts.shape[-1])
-    else:
-        order = jnp.zeros(experts.shape)
-    return (experts >= 0) & (queue_positions(experts, order) < min(slots, experts.size))
+        order = [token_uniform(key, documents, Stream.CAPACITY, k)]
+    arrival = (documents.number[..., None] * k + jnp.arange(k)).astype(jnp.uint32)
+    keys = [*map(ordered_bits, order), arrival]
+    return among_smallest(keys, experts, slots, documents.extent.axes)

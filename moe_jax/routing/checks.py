@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_jax.documents import find_documents
 from moe_jax.errors import require, require_ids, require_shape
 from moe_jax.routing.config import IGNORE_BIAS_AND_GROUPS, RouterConfig
 
@@ -55,8 +54,10 @@ def check_choices(
     if token_ids is not None:
         require_shape("token_ids", token_ids, shape)
         if hash_table is not None:
-            real = find_documents(segment_ids, shape).real
-            require_ids("token_ids", jnp.where(real, token_ids, 0), len(hash_table))
+            if segment_ids is not None:
+                require_shape("segment_ids", segment_ids := jnp.asarray(segment_ids), shape)
+                token_ids = token_ids * (segment_ids != 0)
+            require_ids("token_ids", token_ids, len(hash_table))
 
 
 def check_hash_table(table: Any, config: RouterConfig) -> None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.documents import find_documents
+from moe_jax.documents import Documents, find_documents
 from moe_jax.routing.config import RouterConfig
 from moe_jax.routing.noise import Stream, token_uniform
 
@@ -23,10 +23,20 @@ def router_logits(
 ) -> Float[Array, "batch seq experts"]:
     """`x @ kernel` in `config.gate_dtype`, with jitter in training."""
     x, kernel = jnp.asarray(x), jnp.asarray(kernel)
+    return gate(x, kernel, config, find_documents(segment_ids, x.shape[:2]), key, train)
+
+
+def gate(
+    x: Array,
+    kernel: Array,
+    config: RouterConfig,
+    documents: Documents,
+    key: Array | None,
+    train: bool,
+) -> Array:
     input_dtype = x.dtype
     if train and config.jitter:
-        real = find_documents(segment_ids, x.shape[:2]).real
-        x *= 1 + config.jitter * (2 * token_uniform(key, real, Stream.JITTER, x.shape[-1]) - 1)
+        x *= 1 + config.jitter * (2 * token_uniform(key, documents, Stream.JITTER, x.shape[-1]) - 1)
     if config.gate_dtype == "input":
         return x.astype(input_dtype) @ kernel.astype(input_dtype)
     wide = jax.dtypes.canonicalize_dtype("float64" if config.gate_dtype == "float64" else "float32")

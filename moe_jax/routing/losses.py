@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from moe_jax.documents import Documents
 from moe_jax.routing.config import RouterConfig
 from moe_jax.routing.scores import reciprocal
 
@@ -43,36 +44,65 @@ def sum_pools(
     config: RouterConfig,
     experts: Int[Array, "batch seq k"],
     scores: Float[Array, "batch seq experts"],
-    real: Array,
-    document_start: Int[Array, "batch seq"] | None,
+    documents: Documents,
 ) -> Pool:
-    """One pool per row; or, with `document_start`, one per token, most of them empty."""
-    rows, length = real.shape
-    pool, pools = jnp.arange(rows)[:, None], rows
-    if document_start is not None:
-        pool, pools = pool * length + document_start, rows * length
+    """Pools that hold each of the batch's tokens once, on one of the devices.
+
+    With `loss_scope="sequence"` each is a whole document, or empty.
+    """
+    real, extent = documents.real, documents.extent
+    by_document = config.loss_scope == "sequence"
+    is_scattered = by_document and extent.packed
+    pool, pools = jnp.arange(len(real))[:, None], len(real)
+    shared = pools
+    if is_scattered:
+        pool, shared, pools = _document_pools(documents)
 
     def total(values: Array) -> Array:
-        if document_start is None:
-            return values.sum(1, dtype=values.dtype)
-        return jax.ops.segment_sum(values.reshape(pools, *values.shape[2:]), pool.ravel(), pools)
+        if is_scattered:
+            return jax.ops.segment_sum(lax.collapse(values, 0, 2), pool.ravel(), pools)
+        return values.sum(1, dtype=values.dtype)
 
     experts = experts[..., :1] if config.count_first_choice_only else experts
     groups = config.groups.count if config.groups else 1
     hits = ((experts // (config.total_experts // groups))[..., None] == jnp.arange(groups)).any(2)
     normalizer = jnp.where(real, reciprocal(scores.sum(-1)), 0)
-    if document_start is None:  # As a product, no token's probabilities are ever stored.
+    if is_scattered:
+        probabilities = total(normalizer[..., None] * scores)
+    else:  # As a product, no token's probabilities are ever stored.
         probabilities = jnp.einsum(
             "bs,bse->be", normalizer, scores, precision=lax.Precision.HIGHEST
         )
-    else:
-        probabilities = total(normalizer[..., None] * scores)
-    return Pool(
+    sums = Pool(
         total(real.astype(jnp.int32)),
         count_experts(experts, config.total_experts, pool, pools),
         total(hits.astype(jnp.int32)),
         probabilities,
     )
+
+    def join_on_first_device(x: Array) -> Array:
+        is_first = lax.axis_index(extent.row_axes) == 0
+        return x.at[:shared].set(jnp.where(is_first, lax.psum(x[:shared], extent.row_axes), 0))
+
+    return jax.tree.map(join_on_first_device, sums) if by_document and extent.row_axes else sums
+
+
+def _document_pools(documents: Documents) -> tuple[Int[Array, "batch seq"], int, int]:
+    """Each token's pool, the number of leading pools that devices share, and that of all.
+
+    Of the documents that start in a piece of a row, only the last can reach another
+    device. It takes the piece's shared pool, and the others one each of their own.
+    """
+    extent, rows = documents.extent, len(documents.real)
+    start, index = (
+        x.reshape(rows, extent.own_pieces, -1) for x in (documents.start, documents.index)
+    )
+    may_cross = (start < index[..., :1]) | (start == start[..., -1:])
+    piece = jnp.arange(rows)[:, None, None] * extent.pieces + start // start.shape[-1]
+    first_token = jnp.arange(start.size).reshape(start.shape) - (index - start)
+    shared = rows * extent.pieces
+    pool = jnp.where(may_cross, piece, shared + first_token)
+    return pool.reshape(rows, -1), shared, shared + start.size
 
 
 def balance_losses(config: RouterConfig, pool: Pool) -> Float[Array, "*pools 3"]:

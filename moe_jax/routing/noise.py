@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Key
+from jaxtyping import Array, Float, Key
 
+from moe_jax.documents import Documents
 from moe_jax.errors import InputError, require_shape
 
 
@@ -28,7 +29,7 @@ def row_keys(key: Array, rows: int) -> Key[Array, " rows"]:
 
 
 def token_uniform(
-    key: Array | None, real: Bool[Array, "batch seq"], stream: Stream, width: int
+    key: Array | None, documents: Documents, stream: Stream, width: int
 ) -> Float[Array, "batch seq width"]:
     """Uniform on (0, 1), keyed by the row and the number of real tokens before this one."""
     if key is None:
@@ -41,7 +42,7 @@ def token_uniform(
         return jax.random.uniform(token_key, (width,), jnp.float32, minval=2.0**-25)
 
     over_tokens: Callable[..., Any] = jax.vmap(jax.vmap(draw, (None, 0)))
-    return over_tokens(row_keys(key, len(real)), jnp.cumsum(real, axis=1) - real)
+    return over_tokens(row_keys(key, len(documents.real)), documents.real_before)
 
 
 def gumbel(uniform: Array) -> Array:

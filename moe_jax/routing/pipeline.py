@@ -1,5 +1,7 @@
 """`route`: score, select, weigh, apply capacity, and sum what the losses need."""
 
+import dataclasses
+import math
 from functools import partial
 from typing import Any
 
@@ -53,29 +55,42 @@ def route(
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _route(
+def _route(config: RouterConfig, train: bool, *arrays: Any) -> tuple[Routing, RouterStats]:
+    def run(key: Array | None, logits: Array, *inputs: Any) -> tuple[Routing, RouterStats]:
+        bias, token_ids, hash_table, segment_ids, replay, kernel = inputs
+        documents = find_documents(segment_ids, logits.shape[:2])
+        return route_tokens(
+            config, logits, documents, bias, token_ids, hash_table, replay, kernel, key, train
+        )
+
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return run(*arrays)
+    by_token = jax.P(*jax.typeof(arrays[1]).sharding.spec[:2])
+    return jax.sharding.auto_axes(run, out_sharding=(by_token, jax.P()))(*arrays)
+
+
+def route_tokens(
     config: RouterConfig,
-    train: bool,
-    key: Array | None,
     logits: Array,
+    documents: Documents,
     bias: Array | None,
     token_ids: Array | None,
     hash_table: Array | None,
-    segment_ids: Array | None,
     replay: Array | None,
     kernel: Array | None,
+    key: Array | None,
+    train: bool,
 ) -> tuple[Routing, RouterStats]:
-    documents = find_documents(segment_ids, logits.shape[:2])
-    real = documents.real
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    if segment_ids is not None:
-        logits = jnp.where(real[..., None], logits, 0)
+    """`route` for one device's tokens. Capacity, Sinkhorn and stats span the global batch."""
+    logits = documents.zero_padding(logits.astype(jnp.promote_types(logits.dtype, jnp.float32)))
     scores = config.score_function(logits)
     require_shape("the score function's result", scores, logits.shape)
     token_ids, hash_table, replay = jax.tree.map(
         lambda ids: ids.astype(jnp.int32), (token_ids, hash_table, replay)
     )
-    candidates = Candidates(config, logits, scores, real, bias, token_ids, hash_table, key, train)
+    candidates = Candidates(
+        config, logits, scores, documents, bias, token_ids, hash_table, key, train
+    )
 
     selected, weights = _select(candidates, replay)
     if config.normalize:
@@ -83,17 +98,20 @@ def _route(
 
     experts, slots, priority = selected, None, None
     if config.capacity:
-        slots = config.capacity.slots(selected.size, config.total_experts, train)
+        assignments = math.prod(documents.extent.shape) * config.top_k
+        slots = config.capacity.slots(assignments, config.total_experts, train)
+        room = jnp.full(config.total_experts, min(slots, assignments), jnp.int32)
         priority = config.capacity.priority
-        kept = survivors(selected, weights, slots, priority, real=real, key=key, train=train)
+        kept = survivors(
+            selected, weights, room, priority, documents=documents, key=key, train=train
+        )
         experts, weights = jnp.where(kept, selected, -1), jnp.where(kept, weights, 0)
     if config.normalize_after_drop:
         weights = normalize(weights)
 
     weights *= config.scale
     routing = Routing(experts, weights, config.total_experts, slots, priority == "choice")
-    packed = segment_ids is not None
-    return routing, _measure(candidates, documents, packed, selected, experts, kernel)
+    return routing, _measure(candidates, selected, experts, kernel)
 
 
 def _select(candidates: Candidates, replay: Array | None) -> tuple[Array, Array]:
@@ -113,38 +131,33 @@ def _select(candidates: Candidates, replay: Array | None) -> tuple[Array, Array]
 
 
 def _measure(
-    candidates: Candidates,
-    documents: Documents,
-    packed: bool,
-    selected: Array,
-    kept: Array,
-    kernel: Array | None,
+    candidates: Candidates, selected: Array, kept: Array, kernel: Array | None
 ) -> RouterStats:
-    config, logits, real = candidates.config, candidates.logits, candidates.real
+    config, logits, documents = candidates.config, candidates.logits, candidates.documents
     # Signed scores are no distribution. They take no balance loss, but have an entropy.
     scores = jax.nn.softmax(logits) if config.score in SIGNED_SCORES else candidates.scores
-
-    by_document = config.loss_scope == "sequence"
-    start = documents.start if by_document and packed else None
-    pools = sum_pools(config, selected, scores, real, start)
+    pools = sum_pools(config, selected, scores, documents)
     pool = jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), pools)
-    balance_sums = jnp.zeros(3, logits.dtype)
-    if by_document:
-        balance_sums = balance_losses(config, pools).sum(0)
-    elif config.loss_scope == "micro_batch":
-        balance_sums = balance_losses(config, pool) * pool.tokens
 
+    balance_sums = jnp.zeros_like(pool.probabilities, shape=(3,))
+    if config.loss_scope == "sequence":
+        balance_sums = balance_losses(config, pools).sum(0)
     entropy = jax.scipy.special.entr(lax.stop_gradient(normalize(scores))).sum(-1)
     orthogonal = orthogonal_loss(kernel) if config.orthogonal_loss and kernel is not None else 0.0
-    return RouterStats(
+    own = RouterStats(
         counts=count_experts(selected, config.total_experts)[0],
         dropped=jnp.sum(selected != kept),
         documents=documents.is_first.sum(),
         pool=pool,
         balance_sums=balance_sums,
-        z_sum=jnp.sum(jax.nn.logsumexp(logits, axis=-1) ** 2, where=real),
+        z_sum=jnp.sum(jax.nn.logsumexp(logits, axis=-1) ** 2, where=documents.real),
         orthogonal_sum=pool.tokens.astype(jnp.float32) * orthogonal,
-        entropy_sum=jnp.sum(entropy, where=real),
-        quantiles=observe_quantiles(candidates),
+        entropy_sum=jnp.sum(entropy, where=documents.real),
+        quantiles=None,
         config=config,
     )
+    stats = lax.psum(own, documents.extent.axes)
+    if config.loss_scope == "micro_batch":
+        balance_sums = balance_losses(config, stats.pool) * stats.pool.tokens
+        stats = dataclasses.replace(stats, balance_sums=balance_sums)
+    return dataclasses.replace(stats, quantiles=observe_quantiles(candidates))

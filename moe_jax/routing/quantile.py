@@ -9,12 +9,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.routing.config import RouterConfig
+from moe_jax.routing.ranking import among_smallest, ordered_bits
 from moe_jax.routing.selection import Candidates
 
 
 def observe_quantiles(candidates: Candidates) -> Array | None:
     """A summary that adds over micro-batches, or None under any other rule."""
-    config, real = candidates.config, candidates.real
+    config, real, axes = candidates.config, candidates.real, candidates.documents.extent.axes
     if config.bias_update not in ("quantile", "micro_batch_quantile"):
         return None
     experts = config.total_experts
@@ -26,12 +27,15 @@ def observe_quantiles(candidates: Candidates) -> Array | None:
         bins = jnp.clip(jnp.floor((needed - lowest) / width), 0, config.bias_bins - 1)
         histogram = jnp.zeros((experts, config.bias_bins), jnp.int32)
         cells = histogram.at[jnp.arange(experts), bins.astype(jnp.int32)]
-        return cells.add(real[..., None].astype(jnp.int32))
+        return lax.psum(cells.add(real[..., None].astype(jnp.int32)), axes)
 
-    needed = jnp.where(real[..., None], cutoff - lax.stop_gradient(candidates.logits), jnp.inf)
-    quantile = jnp.sort(needed.reshape(-1, experts), axis=0)[real.sum() * config.top_k // experts]
+    needed, tokens = cutoff - lax.stop_gradient(candidates.logits), lax.psum(real.sum(), axes)
+    room = jnp.full(experts, tokens * config.top_k // experts + 1, jnp.int32)
+    columns = jnp.where(real[..., None], jnp.arange(experts), -1)
+    lowest = among_smallest([ordered_bits(needed)], columns, room, axes)
+    quantile = lax.pmax(jnp.where(lowest, needed, -jnp.inf).max((0, 1)), axes)
     # The second column counts calls, for the mean.
-    return jnp.where(real.any(), jnp.stack([quantile, jnp.ones_like(quantile)], -1), 0)
+    return jnp.where(tokens > 0, jnp.stack([quantile, jnp.ones_like(quantile)], -1), 0)
 
 
 def bias_from_histogram(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.documents import Documents
 from moe_jax.errors import InputError
 from moe_jax.routing.noise import Stream, gumbel, token_uniform
 from moe_jax.routing.sinkhorn import sinkhorn_offsets
@@ -24,18 +25,23 @@ class Candidates(NamedTuple):
     """All that a selection may read.
 
     It returns distinct experts per token, best first, which are then weighted by their
-    scores; or a pair of those experts and weights of its own.
+    scores; or a pair of those experts and weights of its own. On a mesh it sees one
+    device's tokens, and `documents.extent.axes` names the axes that hold the others.
     """
 
     config: "RouterConfig"
     logits: Float[Array, "batch seq experts"]
     scores: Float[Array, "batch seq experts"]
-    real: Bool[Array, "batch seq"]
+    documents: Documents
     bias: Float[Array, " experts"] | None
     token_ids: Int[Array, "batch seq"] | None
     hash_table: Int[Array, "vocab k"] | None
     key: Array | None
     train: bool
+
+    @property
+    def real(self) -> Bool[Array, "batch seq"]:
+        return self.documents.real
 
     @property
     def keys(self) -> Float[Array, "batch seq experts"]:
@@ -54,8 +60,8 @@ class Candidates(NamedTuple):
         return keys if groups is None else limit_to_groups(keys, groups, top_k)
 
     def uniform(self, width: int) -> Float[Array, "batch seq width"]:
-        """Noise that depends on neither batching nor padding."""
-        return token_uniform(self.key, self.real, Stream.SELECTION, width)
+        """Noise that depends on neither batching, padding nor the mesh."""
+        return token_uniform(self.key, self.documents, Stream.SELECTION, width)
 
 
 def default_hash_table(vocab_size: int, config: "RouterConfig") -> Int[Array, "vocab k"]:
@@ -81,15 +87,15 @@ def _hash(candidates: Candidates) -> Experts:
 
 
 def _fixed(candidates: Candidates) -> Experts:
-    tokens = jnp.arange(candidates.real.size).reshape(candidates.real.shape)
-    return _consecutive(tokens * candidates.config.top_k, candidates.config)
+    return _consecutive(candidates.documents.number * candidates.config.top_k, candidates.config)
 
 
 def _sinkhorn(candidates: Candidates) -> Experts:
     if not candidates.train:
         return _top_k(candidates)
     logits = lax.stop_gradient(candidates.logits)
-    return largest(logits + sinkhorn_offsets(logits, candidates.real), candidates.config.top_k)
+    offsets = sinkhorn_offsets(logits, candidates.real, candidates.documents.extent.axes)
+    return largest(logits + offsets, candidates.config.top_k)
 
 
 def _noisy_logits(candidates: Candidates) -> Array:

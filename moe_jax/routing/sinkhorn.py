@@ -10,20 +10,24 @@ MAX_ITERATIONS = 1000
 
 
 def sinkhorn_offsets(
-    logits: Float[Array, "batch seq experts"], real: Bool[Array, "batch seq"]
+    logits: Float[Array, "batch seq experts"], real: Bool[Array, "batch seq"], axes: tuple[str, ...]
 ) -> Float[Array, " experts"]:
-    """Offsets under which every expert gets the same softmax mass from the real tokens."""
-    num_experts = logits.shape[-1]
-    log_fair_mass = jnp.log(real.sum() / num_experts).astype(logits.dtype)
+    """Offsets under which every expert gets the same softmax mass from the global batch."""
+    tokens = lax.psum(real.sum(), axes)
+    log_fair_mass = jnp.log(tokens / logits.shape[-1]).astype(logits.dtype)
+
+    def log_mass(offsets: Array) -> Array:
+        log_shares = jnp.where(real[..., None], jax.nn.log_softmax(logits + offsets), -jnp.inf)
+        top = lax.pmax(log_shares.max((0, 1)), axes)
+        return top + jnp.log(lax.psum(jnp.exp(log_shares - top).sum((0, 1)), axes))
 
     def iterate(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         offsets, _, iteration = state
-        log_shares = jax.nn.log_softmax(logits + offsets)
-        step = log_fair_mass - jax.nn.logsumexp(log_shares, axis=(0, 1), where=real[..., None])
+        step = log_fair_mass - log_mass(offsets)
         change = jnp.abs(jnp.exp(offsets + step) - jnp.exp(offsets)).mean()
         # Where the scalings are huge, rounding alone keeps the change above the tolerance.
         settled = (change <= TOLERANCE) | (jnp.abs(step) <= 1e-6 * (1 + jnp.abs(offsets))).all()
         return offsets + step, settled, iteration + 1
 
-    start = jnp.zeros(num_experts, logits.dtype), ~real.any(), jnp.int32(0)
+    start = jnp.zeros(logits.shape[-1], logits.dtype), tokens == 0, jnp.int32(0)
     return lax.while_loop(lambda s: ~s[1] & (s[2] < MAX_ITERATIONS), iterate, start)[0]

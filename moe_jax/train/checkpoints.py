@@ -1,15 +1,23 @@
-"""Orbax checkpoints that name layers one by one, whatever the decoder stacks."""
+"""Orbax checkpoints that name layers one by one, whatever the stacking or the mesh."""
 
+import operator
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from jax.sharding import NamedSharding, Sharding
 
 from moe_jax.errors import InputError
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.names import named_leaves
+from moe_jax.models.names import Named, named_leaves
+from moe_jax.sharding import weight_shardings
+
+
+def latest_step(folder: Path) -> int | None:
+    """Unlike a `Checkpoints`, this needs no other process to take part."""
+    return max(ocp.utils.checkpoint_steps(folder.resolve()), default=None)
 
 
 class Checkpoints:
@@ -35,11 +43,14 @@ class Checkpoints:
         self.manager.save(step, args=ocp.args.Composite(**items), force=True)
 
     def restore(self, name: str, like: Any) -> Any:
-        """One tree of the latest checkpoint. `like` may be abstract."""
+        """One tree of the latest checkpoint, placed on the current mesh. `like` may be abstract."""
         leaves = list(named_leaves(like, self.config))
+        shardings = jax.tree.leaves(weight_shardings(like))
         wanted = {
-            array: np.broadcast_to(np.zeros((), leaf.leaf.dtype), leaf.shape)
-            for leaf in leaves
+            array: jax.ShapeDtypeStruct(
+                leaf.shape, leaf.leaf.dtype, sharding=_of_layer(leaf, whole)
+            )
+            for leaf, whole in zip(leaves, shardings, strict=True)
             for array in leaf.names
         }
         args = ocp.args.Composite(**{name: ocp.args.StandardRestore(wanted)})
@@ -49,14 +60,28 @@ class Checkpoints:
             step = self.folder / str(self.latest_step)
             raise InputError(f"checkpoint {step} cannot be read: {error}") from error
         arrays = []
-        for leaf in leaves:
-            layers = np.stack([stored.pop(array) for array in leaf.names])
-            arrays.append(jax.numpy.array(layers.reshape(leaf.leaf.shape)))
+        for leaf, sharding in zip(leaves, shardings, strict=True):
+            layers = [stored.pop(array) for array in leaf.names]
+            stack = jax.jit(jnp.stack, out_shardings=sharding)
+            arrays.append(stack(layers).block_until_ready() if leaf.stacked else layers[0])
         return jax.tree.unflatten(jax.tree.structure(like), arrays)
 
-    def _unstack(self, tree: Any) -> dict[str, np.ndarray]:
-        arrays: dict[str, np.ndarray] = {}
+    def _unstack(self, tree: Any) -> dict[str, jax.Array]:
+        """The layers go to the host one by one, since a device may have no room for a copy."""
+        arrays = {}
         for leaf in named_leaves(tree, self.config):
-            layers = np.asarray(leaf.leaf).reshape(-1, *leaf.shape)
-            arrays |= {name: layers[i, ...] for i, name in enumerate(leaf.names)}
+            if not leaf.stacked:
+                arrays[leaf.names[0]] = leaf.leaf
+                continue
+            sharding = _of_layer(leaf, leaf.leaf.sharding)
+            take = jax.jit(operator.getitem, out_shardings=sharding)
+            on_host = sharding.with_memory_kind("pinned_host")
+            for layer, name in enumerate(leaf.names):
+                arrays[name] = jax.device_put(take(leaf.leaf, layer), on_host).block_until_ready()
         return arrays
+
+
+def _of_layer(leaf: Named, sharding: Sharding) -> Sharding:
+    if leaf.stacked and isinstance(sharding, NamedSharding):
+        return sharding.update(spec=jax.P(*sharding.spec[1:]))
+    return sharding

@@ -1,11 +1,14 @@
 """The keys of a run. The shipped `default.yaml` gives the values that are not set here."""
 
 import dataclasses
+import math
 from typing import Literal
 
 from moe_jax.errors import require, require_integers, require_numbers
 from moe_jax.kernels.common import Implementation
 from moe_jax.models.config import ModelConfig
+from moe_jax.sharding import Axes
+from moe_jax.sharding.mesh import ROLES
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,9 +77,39 @@ class TrainConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class MeshConfig:
+    data: int = 1
+    fsdp: int = 1
+    expert: int = 1
+    context: int = 1
+    tensor: int = 1
+    zigzag: bool = False
+
+    def __post_init__(self) -> None:
+        require_integers(self, *self.sizes)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ROLES.values()}
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @property
+    def row_shards(self) -> int:
+        return self.data * self.fsdp * self.expert
+
+    @property
+    def axes(self) -> Axes:
+        return Axes(zigzag=self.zigzag)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
     model: ModelConfig
     data: DataConfig
     train: TrainConfig
+    mesh: MeshConfig = MeshConfig()
     pretrained: str | None = None
     """The key `model.pretrained`: the checkpoint that training starts from."""

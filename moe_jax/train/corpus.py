@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,16 @@ class Corpus:
         digest.update(self.starts_document.data)
         return digest.hexdigest()
 
+    def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        np.save(folder / "tokens.npy", self.tokens)
+        np.save(folder / "starts.npy", self.starts_document)
+
+    @classmethod
+    def mapped(cls, folder: Path) -> "Corpus":
+        """A saved corpus, of which only the rows that are asked for get read."""
+        return cls(*(np.load(folder / f"{name}.npy", "r") for name in ("tokens", "starts")))
+
     def split(self, config: DataConfig) -> tuple["Corpus", "Corpus | None"]:
         """The training part, and the held-out end."""
         if not config.held_out:
@@ -45,14 +56,16 @@ class Corpus:
         train, held_out = (Corpus(self.tokens[p], self.starts_document[p]) for p in parts)
         return train, held_out
 
-    def shuffled_batch(self, step: int, rows: int, length: int, seed: int) -> Batch:
-        """A function of the step alone, so that a resumed run sees the same data.
+    def shuffled_batch(
+        self, step: int, rows: int, length: int, seed: int, part: slice = slice(None)
+    ) -> Batch:
+        """`part` of a step's rows: a function of the step alone, so a resumed run sees the same.
 
         Each epoch cuts the corpus, as a ring, at a new offset, and shuffles the rows.
         """
         rows_per_epoch = -(-len(self) // length)
         starts = []
-        for row in range(step * rows, (step + 1) * rows):
+        for row in range(step * rows, (step + 1) * rows)[part]:
             epoch, place = divmod(row, rows_per_epoch)
             starts.append(_row_starts(seed, epoch, rows_per_epoch, length)[place])
         return self._batch((np.array(starts)[:, None] + np.arange(length)) % len(self))

@@ -8,6 +8,7 @@ from flax import nnx
 
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.loss import score_tokens
+from moe_jax.sharding import replicated
 from moe_jax.train.corpus import Batch
 
 
@@ -33,7 +34,7 @@ def evaluate(model: Decoder, batches: Iterable[Batch]) -> Evaluation:
     model.set_attributes(measure_capture=True, raise_if_not_found=False)
     sums, targets, indexer = [], [], None
     for batch in batches:
-        logprobs, is_target, stats = score_tokens(model, *batch)
+        logprobs, is_target, stats = replicated(score_tokens(model, *batch))
         sums.append(-np.asarray(logprobs).sum(1, dtype=np.float64))
         targets.append(np.asarray(is_target).sum(1))
         if stats.indexer is not None:

@@ -1,6 +1,7 @@
 """A run's folder: run.json, metrics.jsonl, checkpoints/ and any tokenizer.json."""
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import filelock
 
 from moe_jax.errors import InputError, require
 from moe_jax.hf.files import read_json
-from moe_jax.train.config import RunConfig
+from moe_jax.train.config import MeshConfig, RunConfig
 from moe_jax.train.schema import from_values, to_values
 from moe_jax.train.tokenizer import Tokenizer, read_tokenizer_file
 
@@ -30,6 +31,7 @@ MAY_CHANGE_ON_RESUME = (
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "train.sample_tokens",
+    *(f"mesh.{field.name}" for field in dataclasses.fields(MeshConfig)),
 )
 
 
@@ -40,6 +42,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
         self.tokenizer_file = path / "tokenizer.json"
+        self.shared_corpus = path / ".corpus"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -86,14 +89,26 @@ class RunFolder:
 
     def require_same_run(self, config: RunConfig, corpus: str) -> None:
         advice = "choose another --out for a new run"
-        old, new = (dict(_flatten(to_values(c))) for c in (self.config(), config))
-        changed = [
-            f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
-            for key in old | new
-            if old.get(key) != new.get(key) and key not in MAY_CHANGE_ON_RESUME
-        ]
+        changed = self._changes(config, MAY_CHANGE_ON_RESUME)
         require(not changed, f"{self.path} holds another run: {'; '.join(changed)}; {advice}")
         self.require_same_corpus(corpus, advice)
+
+    def require_shared(self, config: RunConfig) -> None:
+        """Each process of a run sees the folder that the first one wrote, and has its config."""
+        require(
+            self.shared_corpus.exists(),
+            f"{self.path} must be one folder, on a file system that all processes share",
+        )
+        changed = self._changes(config, ("data.path",))
+        require(not changed, f"the config differs from process 0's: {'; '.join(changed)}")
+
+    def _changes(self, config: RunConfig, allowed: tuple[str, ...]) -> list[str]:
+        old, new = (dict(_flatten(to_values(c))) for c in (self.config(), config))
+        return [
+            f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
+            for key in old | new
+            if old.get(key) != new.get(key) and key not in allowed
+        ]
 
     def open_metrics(self, steps_done: int) -> TextIO:
         """For appending, without the lines of steps that the checkpoint does not hold."""

@@ -16,7 +16,7 @@ from moe_jax.train.schema import from_values, to_values, unknown_key
 from moe_jax.train.tokenizer import Tokenizer, load_tokenizer
 
 SHIPPED = Path(__file__).parents[1] / "configs"
-SECTIONS = ["model", "data", "train"]
+SECTIONS = ["model", "data", "train", "mesh"]
 TEXT_KEYS = ("model.pretrained", "data.path", "data.tokenizer", "data.text_key")
 """Taken as typed: a path such as `2024` or `notes #2.txt` is not YAML."""
 

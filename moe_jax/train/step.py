@@ -14,6 +14,8 @@ from jaxtyping import Array
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.loss import count_totals, lm_loss
 from moe_jax.routing.noise import row_keys
+from moe_jax.sharding import Layout, place, weight_shardings
+from moe_jax.sharding.weights import weight_specs
 from moe_jax.train.config import TrainConfig
 from moe_jax.train.corpus import Batch
 from moe_jax.train.metrics import step_metrics
@@ -26,10 +28,18 @@ class TrainState(NamedTuple):
 
 
 def initial_state(model: Decoder, config: TrainConfig) -> TrainState:
-    return TrainState(model, jax.jit(make_optimizer(config).init)(nnx.state(model, nnx.Param)))
+    shardings = weight_shardings(abstract_state(model, config).optimizer)
+    init = jax.jit(make_optimizer(config).init, out_shardings=shardings)
+    return TrainState(model, init(nnx.state(model, nnx.Param)))
 
 
-def make_step(config: TrainConfig) -> Callable[..., tuple[TrainState, dict[str, Array]]]:
+def abstract_state(model: Decoder, config: TrainConfig) -> TrainState:
+    return TrainState(
+        model, jax.eval_shape(make_optimizer(config).init, nnx.state(model, nnx.Param))
+    )
+
+
+def make_step(config: TrainConfig) -> jax.stages.Wrapped:
     """`step(state, batch, steps_done)` gives the next state and metrics. It uses up `state`."""
     optimizer = make_optimizer(config)
 
@@ -60,7 +70,11 @@ def make_step(config: TrainConfig) -> Callable[..., tuple[TrainState, dict[str, 
             "grad_norm": optax.tree.norm(grads),
             "learning_rate": learning_rate(config, done),
         }
-        return TrainState(model, optimizer_state), metrics | step_metrics(stats)
+        state = TrainState(model, optimizer_state)
+        state = place(
+            state, weight_specs(state, Layout.of(model.axes))
+        )  # Or it may move, and recompile.
+        return state, metrics | step_metrics(stats)
 
     return step
 

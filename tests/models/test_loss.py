@@ -8,6 +8,9 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
+from moe_jax.documents import find_documents
+from moe_jax.models.block import Tokens
+from moe_jax.sharding import Layout, Shard
 from tests.helpers import (
     GROUPED,
     V4,
@@ -92,15 +95,19 @@ def test_mtp_predicts_the_token_after_next_within_each_document():
     mtp = model.mtp
 
     def rms_norm(x, norm):
-        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-6) * norm.gain[...]
+        return x / ((x**2).mean(-1, keepdims=True) + 1e-6) ** 0.5 * norm.gain[...]
 
+    def alone(ids):
+        return Tokens(ids[None], Shard(find_documents(None, (1, len(ids))), Layout()), None)
+
+    @jax.jit
     def by_hand(document):
-        streams = model.residual(model.check_tokens(document[None], None))[0][:, :-1]
+        streams = model.residual(alone(document))[0][:, :-1]
         news = rms_norm(model.embedding[document[1:]], mtp.embedding_norm)
         x = rms_norm(streams, mtp.residual_norm) @ mtp.from_residual.kernel[...]
         x += (news @ mtp.from_embedding.kernel[...])[:, None]
-        x, _ = mtp.block(x, model.check_tokens(document[None, 1:], None), 0)
-        logits = mtp.readout(x)[0, :-1] @ model.head[...].T
+        x, _ = mtp.block(x, alone(document[1:]), 0)
+        logits = mtp.readout(x, Layout())[0, :-1] @ model.head[...].T
         return optax.softmax_cross_entropy_with_integer_labels(logits, document[2:])
 
     losses = np.concatenate([by_hand(TOKENS[0, :12]), by_hand(TOKENS[0, 12:])])

@@ -2,9 +2,12 @@
 
 import json
 
+import jax
 from typer.testing import CliRunner
 
 from moe_jax.cli import app
+from moe_jax.train.models import trained_model
+from moe_jax.train.run_folder import RunFolder
 
 TEXT = "".join(f"line {i} of a tiny corpus\n" for i in range(12))
 TINY = (
@@ -33,6 +36,10 @@ def refusal(*arguments):
 
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def weights(folder):
+    return jax.tree.leaves(trained_model(RunFolder(folder), RunFolder(folder).config()))
 
 
 def word_tokenizer(folder, size=70_000):

@@ -14,13 +14,12 @@ import moe_jax as mj
 from moe_jax.cli.console import printable
 from moe_jax.train import loop
 from moe_jax.train.corpus import Batch
-from moe_jax.train.models import first_model, trained_model
-from moe_jax.train.run_folder import RunFolder
+from moe_jax.train.models import first_model
 from moe_jax.train.settings import load_config
 from moe_jax.train.step import initial_state, make_step
 from tests.helpers import assert_close, random_tokens
 from tests.hf.checkpoints import GRANITE_SETTINGS, granite_tensors, write
-from tests.train.common import TEXT, TINY, metrics, refusal, run, word_tokenizer
+from tests.train.common import TEXT, TINY, metrics, refusal, run, weights, word_tokenizer
 
 NOISY = (
     *TINY,
@@ -43,10 +42,6 @@ def finished(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
     run("train", *NOISY, data, "--out", out)
     return out
-
-
-def weights(folder):
-    return jax.tree.leaves(trained_model(RunFolder(folder), RunFolder(folder).config()))
 
 
 def test_the_log(finished):

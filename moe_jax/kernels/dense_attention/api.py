@@ -4,6 +4,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.dense_attention import reference, xla
+from moe_jax.varying import vary_together
 
 
 def dense_attention(
@@ -17,4 +18,4 @@ def dense_attention(
 ) -> Float[Array, "batch seq heads d"]:
     """Spans express causality, packing, windows and caches. An empty span gives zeros."""
     attend = reference.attend if use_reference else xla.attend
-    return attend(queries, keys, values, span, scale)
+    return attend(*vary_together((queries, keys, values, span)), scale)

@@ -13,6 +13,7 @@ from moe_jax.kernels.common import Implementation, check_implementation, device_
 from moe_jax.kernels.experts import cpu, grouped, reference
 from moe_jax.kernels.experts.mlp import Activation, ExpertMatrices, SwiGLU
 from moe_jax.kernels.experts.xla import BatchedProducts
+from moe_jax.varying import vary_together
 
 
 @partial(jax.jit, static_argnames=("activation", "implementation"))
@@ -42,7 +43,7 @@ def apply_experts(
     _check_shapes(x, experts, weights, matrices)
     if not experts.size:
         return jnp.zeros_like(x)
-    operands = x, experts.astype(jnp.int32), weights.astype(jnp.float32), matrices
+    operands = vary_together((x, experts.astype(jnp.int32), weights.astype(jnp.float32), matrices))
     if implementation == "reference":
         return reference.apply_experts(*operands, activation)
 

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from moe_jax.varying import without_types
+
 
 def _block(width: int) -> int:
     return 128 if width % 128 == 0 else 64
@@ -32,7 +34,8 @@ class HopperRaggedDot:
         # Imported late: these modules load JAX's test utilities.
         from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
 
-        return ragged_dot(
+        return without_types(
+            ragged_dot,
             rows,
             matrices,
             group_sizes=sizes,
@@ -47,7 +50,8 @@ class HopperRaggedDot:
     def outer(self, left: Array, right: Array, sizes: Array) -> Array:
         from jax.experimental.pallas.ops.gpu.transposed_ragged_dot_mgpu import transposed_ragged_dot
 
-        return transposed_ragged_dot(
+        return without_types(
+            transposed_ragged_dot,
             left,
             right,
             group_sizes=sizes,

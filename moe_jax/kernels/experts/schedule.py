@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Int
 
 from moe_jax.kernels.common import ceil_div, round_up
 from moe_jax.kernels.experts.sorting import flat_experts, group_sizes, stable_order
+from moe_jax.varying import vary_like
 
 Carry = TypeVar("Carry")
 
@@ -109,6 +110,7 @@ def over_experts(
         rows = schedule.starts[i], schedule.sizes[i], height, one_tile, schedule.assignments
         return body(Visit(schedule.experts[i], *rows), carry)
 
+    carry = vary_like(carry, schedule)
     for i, height in enumerate(heights):
         first, stop = schedule.first_visit[i], schedule.first_visit[i + 1]
         carry = lax.fori_loop(first, stop, partial(step, height, i < len(heights) - 1), carry)

@@ -8,6 +8,7 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jaxtyping import Array
 
 from moe_jax.kernels.common import round_up
+from moe_jax.varying import without_types
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +32,25 @@ class Megablox:
         self, rows: Array, matrices: Array, sizes: Array, *, transpose: bool = False
     ) -> Array:
         tiling = self._tiling(rows.shape[1], matrices.shape[1 if transpose else 2], rows.dtype)
-        return gmm(
+        return without_types(
+            gmm,
             rows,
             matrices,
             sizes,
-            rows.dtype,
-            tiling,
+            preferred_element_type=rows.dtype,
+            tiling=tiling,
             transpose_rhs=transpose,
             interpret=self.interpret,
         )
 
     def outer(self, left: Array, right: Array, sizes: Array) -> Array:
         tiling = self._tiling(left.shape[1], right.shape[1], left.dtype)
-        return tgmm(left.T, right, sizes, left.dtype, tiling, interpret=self.interpret)
+        return without_types(
+            tgmm,
+            left.T,
+            right,
+            sizes,
+            preferred_element_type=left.dtype,
+            tiling=tiling,
+            interpret=self.interpret,
+        )

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 
 from moe_jax.kernels.common import ceil_div, round_up
 from moe_jax.kernels.products import product
+from moe_jax.varying import vary_like
 
 
 class _Tiles(NamedTuple):
@@ -70,4 +71,4 @@ class BatchedProducts:
             return total.at[tile[0]].add(per_tile, indices_are_sorted=True), None
 
         zeros = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), jnp.float32)
-        return lax.scan(one_pass, zeros, (tiles.group, tiles.rows))[0]
+        return lax.scan(one_pass, vary_like(zeros, left), (tiles.group, tiles.rows))[0]

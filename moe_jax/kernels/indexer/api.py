@@ -14,6 +14,7 @@ from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.indexer import reference, xla, xla_loss
 from moe_jax.kernels.indexer.inputs import IndexInputs, Target, Teacher
 from moe_jax.kernels.support import as_support
+from moe_jax.varying import vary_together
 
 
 @partial(jax.jit, static_argnames=("top_k", "implementation"))
@@ -29,7 +30,7 @@ def select_entries(
     if not top_k:
         return jnp.zeros((*visible.first.shape, 0), jnp.int32)
     select = reference.select if implementation == "reference" else xla.select
-    return select(lax.stop_gradient(index), visible, top_k)
+    return select(*vary_together((lax.stop_gradient(index), visible)), top_k)
 
 
 @partial(jax.jit, static_argnames=("target", "scale", "implementation"))
@@ -58,7 +59,7 @@ def indexer_loss(
         teacher = teacher._replace(local_log_mass=jnp.full_like(teacher.local_log_mass, -jnp.inf))
     support = as_support(visible if target == "dense" else selected, index.keys.shape[1])
     loss = reference.loss if implementation == "reference" else xla_loss.loss
-    return loss(index, teacher, support, scale)
+    return loss(*vary_together((index, teacher, support)), scale)
 
 
 @partial(jax.jit, static_argnames="scale")
@@ -68,7 +69,8 @@ def captured_mass(
     """The share of the "dense" target's mass that lies on the selected entries."""
     if not selected.size:
         return jnp.ones(visible.first.shape, jnp.float32)
-    teacher, num_entries = lax.stop_gradient(teacher), teacher.entries.shape[1]
+    teacher, selected, visible = vary_together((lax.stop_gradient(teacher), selected, visible))
+    num_entries = teacher.entries.shape[1]
     on_selected, on_all = (
         xla_loss.entry_log_mass(teacher, as_support(entries, num_entries), scale)
         for entries in (selected, visible)

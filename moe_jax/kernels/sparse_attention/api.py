@@ -12,6 +12,7 @@ from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.sparse_attention import reference, xla
 from moe_jax.kernels.support import as_support
+from moe_jax.varying import vary_together
 
 
 @partial(jax.jit, static_argnames=("window", "scale", "implementation"))
@@ -61,7 +62,6 @@ def sparse_attention(
     window_lengths = jnp.minimum(window_lengths, window)
 
     attend = reference.attend if implementation == "reference" else xla.attend
-    output, local_log_mass = attend(
-        queries, window_kv, window_lengths, sink.astype(jnp.float32), entries, support, scale
-    )
+    operands = queries, window_kv, window_lengths, sink.astype(jnp.float32), entries, support
+    output, local_log_mass = attend(*vary_together(operands), scale)
     return output, lax.stop_gradient(local_log_mass)

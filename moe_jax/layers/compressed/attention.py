@@ -1,11 +1,13 @@
 """The attention layer of DeepSeek-V4."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -20,16 +22,18 @@ from moe_jax.kernels.indexer import (
 )
 from moe_jax.kernels.products import product
 from moe_jax.kernels.sparse_attention import sparse_attention
-from moe_jax.layers.basic import Linear, RMSNorm, init_matrix, layer_input, rms
+from moe_jax.layers.basic import Linear, RMSNorm, init_matrix, layer_input, model_cut, rms
+from moe_jax.layers.calling import call_layer, decode_layer
 from moe_jax.layers.compressed.compressor import Compressor, CompressorCache
 from moe_jax.layers.compressed.config import CompressedAttentionConfig
 from moe_jax.layers.compressed.history import extend_history
 from moe_jax.layers.compressed.indexer import Indexer, IndexerStats
+from moe_jax.sharding import Axes, Cut, Layout, Shard, new_weight
 
 
 class CompressedCache(NamedTuple):
     length: Int[Array, " batch"]
-    capacity: Int[Array, ""]
+    capacity: Int[Array, " batch"]
     window: Float[Array, "batch window_less_one d"]
     compressor: CompressorCache | None
     indexer: CompressorCache | None
@@ -40,6 +44,7 @@ class CompressedSparseAttention(nnx.Module):
 
     Args:
         dtype: of the computation and the output; None follows the input.
+        axes: the roles of the mesh's axes, if it is not from `make_mesh`.
     """
 
     def __init__(
@@ -50,27 +55,41 @@ class CompressedSparseAttention(nnx.Module):
         norm_eps: float = 1e-6,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        axes: Axes | None = None,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         check_implementation(implementation, has_pallas=False)
-        self.d_model, self.config = d_model, config
+        self.d_model, self.config, self.axes = d_model, config, axes
         self.dtype, self.implementation = dtype, implementation
         self.measure_capture = False
         """Whether stats include `captured`, which costs a dense pass over the entries."""
 
-        init: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
+        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
         width, groups = config.num_heads * config.head_dim, config.output_groups
+        by_group, model = Cut("tensor", groups, "output_groups"), model_cut(d_model)
         self.query_down = Linear(d_model, config.query_rank, **init)
         self.query_norm = RMSNorm(config.query_rank, eps=norm_eps, param_dtype=param_dtype)
-        self.query_up = Linear(config.query_rank, width, **init)
+        self.query_up = Linear(
+            config.query_rank, width, (Cut("fsdp", config.query_rank), by_group), **init
+        )
         self.kv = Linear(d_model, config.head_dim, **init)
         self.kv_norm = RMSNorm(config.head_dim, eps=norm_eps, param_dtype=param_dtype)
-        self.sink = nnx.Param(jnp.zeros(config.num_heads, jnp.float32))
-        self.output_down = init_matrix(
-            rngs, (groups, width // groups, config.output_rank), param_dtype
+        self.sink = new_weight(
+            None,
+            (config.num_heads,),
+            0,
+            (by_group,),
+            param_dtype=jnp.float32,
+            axes=axes,
+            exact=True,
         )
-        self.output_up = Linear(groups * config.output_rank, d_model, **init)
+        self.output_down = init_matrix(
+            (groups, width // groups, config.output_rank),
+            (by_group, Cut("fsdp", width // groups), None),
+            **init,
+        )
+        self.output_up = Linear(groups * config.output_rank, d_model, (by_group, model), **init)
         if config.kind != "window":
             self.compressor = Compressor(
                 d_model, config.head_dim, config, norm_eps=norm_eps, **init
@@ -84,16 +103,46 @@ class CompressedSparseAttention(nnx.Module):
         segment_ids: Int[Array, "batch seq"] | None = None,
     ) -> tuple[Float[Array, "batch seq d_model"], IndexerStats]:
         """Returns the output, which is zero on padding, and the indexer's stats."""
-        x, documents = layer_input(x, segment_ids, self.d_model, self.dtype)
-        y, stats, _ = self._attend(x, documents.position, documents.real, None)
-        return y, stats
+        x, layout = layer_input(x, self.d_model, self.dtype), Layout.of(self.axes)
+        return call_layer(CompressedSparseAttention.on_shard, self, layout, x, segment_ids)
+
+    def on_shard(self, x: Array, shard: Shard) -> tuple[Array, IndexerStats]:
+        """What all heads share is computed once, for a device's own tokens, and then gathered."""
+        config, layout, own = self.config, shard.layout, shard.documents
+        x = own.zero_padding(x)
+        latent, kv = self._latent_and_kv(x, own.position)
+        entries: Any = None
+        attended: Any = None
+        if config.kind != "window":
+            entries, attended = self.compressor.on_shard(x, shard)
+        if config.kind == "sparse":
+            index, visible = self.indexer.on_shard(x, latent, shard)
+            attended = self._select(index, visible)
+
+        gathered, pieces = shard.gathered_documents, layout.context_pieces
+        queries = self._queries(layout.gather_tokens(latent), gathered.position)
+        heads, local_log_mass = pieces.map(
+            partial(self._attend, entries),
+            pieces.split(queries),
+            pieces.with_halo(layout.gather_tokens(kv), config.window - 1),
+            pieces.split(gathered.position + gathered.real),
+            jax.tree.map(lambda a: pieces.split(layout.gather_tokens(a)), attended),
+        )
+
+        zero, tokens = jnp.zeros((), jnp.float32), own.real.sum(dtype=jnp.int32)
+        stats = IndexerStats(zero, tokens, zero, jnp.zeros_like(tokens), config.indexer.loss)
+        if config.kind == "sparse" and (config.indexer.loss or self.measure_capture):
+            by_head = map(layout.all_heads, lax.stop_gradient((queries, local_log_mass)))
+            stats = self._judge_indexer(stats, index, Teacher(*by_head, entries), attended, visible)
+        y = self._project_output(heads, gathered.position, layout)
+        return y, lax.psum(stats, layout.axes)
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> CompressedCache:
         """Room for `capacity` tokens per row."""
         kind, sizes = self.config.kind, (batch, capacity, dtype)
         return CompressedCache(
             jnp.zeros(batch, jnp.int32),
-            jnp.int32(capacity),
+            jnp.full(batch, capacity, jnp.int32),
             jnp.zeros((batch, self.config.window - 1, self.config.head_dim), dtype),
             self.compressor.init_cache(*sizes) if kind != "window" else None,
             self.indexer.compressor.init_cache(*sizes) if kind == "sparse" else None,
@@ -106,68 +155,70 @@ class CompressedSparseAttention(nnx.Module):
         segment_ids: Int[Array, "batch seq"] | None = None,
     ) -> tuple[Float[Array, "batch seq d_model"], CompressedCache]:
         """Continues each row's document. A row that overruns the cache gives NaN."""
-        x, (real, _, _) = layer_input(x, segment_ids, self.d_model, self.dtype)
-        # Windows and groups are runs of rows, so padding moves behind the real tokens.
-        row, order = jnp.arange(len(x))[:, None], jnp.argsort(~real, axis=1, stable=True)
-        position = cache.length[:, None] + jnp.arange(x.shape[1], dtype=jnp.int32)
-        y, _, cache = self._attend(x[row, order], position, real[row, order], cache)
-        y = y[row, jnp.argsort(order, axis=1)]
-        return jnp.where((cache.length > cache.capacity)[:, None, None], jnp.nan, y), cache
+        return decode_layer(self, layer_input(x, self.d_model, self.dtype), cache, segment_ids)
 
-    @jax.jit
-    def _attend(
-        self, x: Array, position: Array, real: Array, cache: CompressedCache | None
-    ) -> tuple[Array, IndexerStats, Any]:
-        config = self.config
-        latent = self.query_norm(self.query_down(x))
-        queries = self.query_up(latent).reshape(*real.shape, config.num_heads, config.head_dim)
-        queries = self._rotate(rms(queries, self.kv_norm.eps), position).astype(x.dtype)
-        window_kv = self._rotate(self.kv_norm(self.kv(x)), position)
-        if cache is not None:
-            added = real.sum(1, dtype=jnp.int32)
-            window_kv, history = extend_history(cache.window, window_kv, added)
-            cache = cache._replace(length=cache.length + added, window=history)
+    def decode_on_shard(
+        self, x: Array, shard: Shard, cache: CompressedCache
+    ) -> tuple[Array, CompressedCache]:
+        # Windows and groups are runs of rows, so padding moves behind the real tokens.
+        row, order = jnp.arange(len(x))[:, None], jnp.argsort(~shard.rows.real, axis=1, stable=True)
+        x, real = shard.rows.zero_padding(x)[row, order], shard.rows.real[row, order]
+        position = cache.length[:, None] + jnp.arange(x.shape[1], dtype=jnp.int32)
+        latent, kv = self._latent_and_kv(x, position)
+        added = real.sum(1, dtype=jnp.int32)
+        window_kv, history = extend_history(cache.window, kv, added)
+        cache = cache._replace(length=cache.length + added, window=history)
 
         entries: Any = None
         attended: Any = None
-        if config.kind != "window":
-            entries, attended, state = self.compressor(
-                x, position, real, cache and cache.compressor
-            )
-            cache = cache and cache._replace(compressor=state)
-        if config.kind == "sparse":
-            index, visible, state = self.indexer(x, latent, position, real, cache and cache.indexer)
-            cache = cache and cache._replace(indexer=state)
-            attended = select_entries(
-                index, visible, top_k=config.indexer.top_k, implementation=self.implementation
-            )
+        if self.config.kind != "window":
+            entries, attended, state = self.compressor(x, position, real, cache.compressor)
+            cache = cache._replace(compressor=state)
+        if self.config.kind == "sparse":
+            index, visible, state = self.indexer(x, latent, position, real, cache.indexer)
+            cache, attended = cache._replace(indexer=state), self._select(index, visible)
 
-        heads, local_log_mass = sparse_attention(
+        queries, lengths = self._queries(latent, position), jnp.where(real, position + 1, 0)
+        heads, _ = self._attend(entries, queries, window_kv, lengths, attended)
+        y = self._project_output(heads, position, shard.layout)[row, jnp.argsort(order, axis=1)]
+        return jnp.where((cache.length > cache.capacity)[:, None, None], jnp.nan, y), cache
+
+    def _latent_and_kv(self, x: Array, position: Array) -> tuple[Array, Array]:
+        return self.query_norm(self.query_down(x)), self._rotate(self.kv_norm(self.kv(x)), position)
+
+    def _queries(self, latent: Array, position: Array) -> Array:
+        queries = self.query_up(latent).reshape(*position.shape, -1, self.config.head_dim)
+        return self._rotate(rms(queries, self.kv_norm.eps), position).astype(latent.dtype)
+
+    def _select(self, index: IndexInputs, visible: Span) -> Array:
+        top_k = self.config.indexer.top_k
+        return select_entries(index, visible, top_k=top_k, implementation=self.implementation)
+
+    def _attend(
+        self, entries: Array | None, queries: Array, window_kv: Array, lengths: Array, attended: Any
+    ) -> tuple[Array, Array]:
+        return sparse_attention(
             queries,
             window_kv,
-            jnp.where(real, position + 1, 0),
+            lengths,
             self.sink[...],
             entries,
             attended,
-            window=config.window,
-            scale=config.head_dim**-0.5,
+            window=self.config.window,
+            scale=self.config.head_dim**-0.5,
             implementation=self.implementation,
         )
-        zero, no_tokens = jnp.zeros((), jnp.float32), jnp.zeros((), jnp.int32)
-        stats = IndexerStats(zero, real.sum(dtype=jnp.int32), zero, no_tokens, config.indexer.loss)
-        if config.kind == "sparse" and cache is None:
-            teacher = Teacher(queries, local_log_mass, entries)
-            stats = self._judge_indexer(stats, index, teacher, attended, visible)
-        # Values carry their keys' rotation; turning back leaves only relative positions.
-        return self._project_output(self._rotate(heads, -position)), stats, cache
 
     def _rotate(self, x: Array, position: Array) -> Array:
         return self.config.rope.rotate_tail(x, position, self.config.rope_dim)
 
-    def _project_output(self, heads: Array) -> Array:
-        grouped = heads.reshape(*heads.shape[:2], self.config.output_groups, -1)
-        low_rank = product("bsgi,gio->bsgo", grouped, self.output_down[...].astype(heads.dtype))
-        return self.output_up(low_rank.reshape(*heads.shape[:2], -1).astype(heads.dtype))
+    def _project_output(self, heads: Array, position: Array, layout: Layout) -> Array:
+        # Values carry their keys' rotation; turning back leaves only relative positions.
+        heads, down = self._rotate(heads, -position), self.output_down[...].astype(heads.dtype)
+        low_rank = product("bsgi,gio->bsgo", heads.reshape(*position.shape, len(down), -1), down)
+        return self.output_up.reduce(
+            low_rank.reshape(*position.shape, -1).astype(heads.dtype), layout
+        )
 
     def _judge_indexer(
         self,

@@ -1,10 +1,11 @@
 """Pools each complete group of tokens into one entry."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -13,6 +14,7 @@ from moe_jax.kernels.common import ceil_div
 from moe_jax.layers.basic import Linear, RMSNorm
 from moe_jax.layers.compressed.config import CompressedAttentionConfig
 from moe_jax.layers.compressed.history import extend_history
+from moe_jax.sharding import Axes, Shard
 
 
 class CompressorCache(NamedTuple):
@@ -36,12 +38,14 @@ class Compressor(nnx.Module):
         *,
         norm_eps: float = 1e-6,
         param_dtype: DTypeLike = jnp.float32,
+        axes: Axes | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.config, self.width = config, width
         self.groups = 2 if config.kind == "sparse" else 1
-        self.value = Linear(d_model, self.groups * width, param_dtype=param_dtype, rngs=rngs)
-        self.gate = Linear(d_model, self.groups * width, param_dtype=param_dtype, rngs=rngs)
+        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
+        self.value = Linear(d_model, self.groups * width, **init)
+        self.gate = Linear(d_model, self.groups * width, **init)
         self.phase_bias = nnx.Param(jnp.zeros((config.ratio, self.groups * width), jnp.float32))
         self.norm = RMSNorm(width, eps=norm_eps, param_dtype=param_dtype)
 
@@ -57,9 +61,7 @@ class Compressor(nnx.Module):
         With a cache, a row's real tokens come first and continue its one document.
         """
         ratio, (batch, length) = self.config.ratio, real.shape
-        projected = jnp.concatenate([self.value.in_float32(x), self.gate.in_float32(x)], axis=-1)
-        ended = jnp.cumsum(real & (position % ratio == ratio - 1), axis=1, dtype=jnp.int32)
-        seen = jnp.where(real, (position + 1) // ratio, 0)
+        projected, (ended, seen) = self._project(x), self._count(position, real)
         if cache is None:
             entries = self._pool(projected, position, ended, length // ratio).astype(x.dtype)
             return entries, Span(ended - seen, ended), None
@@ -73,12 +75,43 @@ class Compressor(nnx.Module):
         entries = cache.entries.at[jnp.arange(batch)[:, None], slots].set(pooled, mode="drop")
         return entries, Span(jnp.zeros_like(seen), seen), CompressorCache(entries, recent)
 
+    def on_shard(
+        self, x: Float[Array, "batch own d_model"], shard: Shard
+    ) -> tuple[Float[Array, "batch entries width"], Span]:
+        """All entries of the device's rows. It pools those that end among its own tokens."""
+        pieces, own, ratio = shard.layout.pieces, shard.documents, self.config.ratio
+        if pieces.count == 1:
+            return self(x, own.position, own.real)[:2]
+        length = x.shape[1] // pieces.per_device
+        is_aligned = not own.extent.packed and length % ratio == 0
+        halo = self.groups * ratio - (ratio if is_aligned else 1)
+        projected = lax.collapse(pieces.with_halo(self._project(x), halo), 0, 2)
+        position, real = (a.reshape(-1, length) for a in (own.position, own.real))
+        pooled = self._pool(
+            projected, position, self._count(position, real)[0], ceil_div(length, ratio)
+        )
+        entries = pieces.gather(pooled.reshape(len(x), -1, self.width).astype(x.dtype))
+
+        ended, seen = self._count(shard.rows.position, shard.rows.real)
+        if not is_aligned:
+            entries = _close_gaps(entries, ended[:, length - 1 :: length], ended.shape[1] // ratio)
+        return entries, Span(pieces.take(ended - seen), pieces.take(ended))
+
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> CompressorCache:
         slots = self.groups * self.config.ratio
         return CompressorCache(
             jnp.zeros((batch, ceil_div(capacity, self.config.ratio), self.width), dtype),
             jnp.zeros((batch, slots - 1, 2 * self.groups * self.width), jnp.float32),
         )
+
+    def _project(self, x: Array) -> Array:
+        return jnp.concatenate([self.value.in_float32(x), self.gate.in_float32(x)], axis=-1)
+
+    def _count(self, position: Array, real: Array) -> tuple[Array, Array]:
+        """The entries that have ended by each token: in its row, and in its document."""
+        ratio = self.config.ratio
+        ended = jnp.cumsum(real & (position % ratio == ratio - 1), axis=1, dtype=jnp.int32)
+        return ended, jnp.where(real, (position + 1) // ratio, 0)
 
     def _pool(self, projected: Array, position: Array, ended: Array, count: int) -> Array:
         """The first `count` entries of each row; zero past those that the row has."""
@@ -103,3 +136,16 @@ class Compressor(nnx.Module):
         pooled = self.norm((shares * jnp.where(in_document, values, 0)).sum(2))
         entries = self.config.rope.rotate_tail(pooled, first_position, self.config.rope_dim)
         return jnp.where((entry < ended[:, -1:])[..., None], entries, 0)
+
+
+def _close_gaps(
+    entries: Float[Array, "batch pieces_times_room width"],
+    ended: Int[Array, "batch pieces"],
+    count: int,
+) -> Float[Array, "batch count width"]:
+    """A piece has room for more entries than it may hold; a span needs them end to end."""
+    row, entry = jnp.arange(len(entries))[:, None], jnp.arange(count)
+    piece = jax.vmap(jnp.searchsorted, (0, None))(ended, entry + 1)
+    before = jnp.pad(ended, ((0, 0), (1, 0)))[row, piece]
+    place = piece * (entries.shape[1] // ended.shape[1]) + entry - before
+    return entries.at[row, place].get(mode="fill", fill_value=0)

@@ -1,6 +1,7 @@
 """The small attention that decides which entries the large one reads."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from moe_jax.kernels.indexer import IndexInputs
 from moe_jax.layers.basic import Linear
 from moe_jax.layers.compressed.compressor import Compressor, CompressorCache
 from moe_jax.layers.compressed.config import CompressedAttentionConfig
+from moe_jax.sharding import Axes, Shard
 
 
 @jax.tree_util.register_dataclass
@@ -54,15 +56,15 @@ class Indexer(nnx.Module):
         *,
         norm_eps: float = 1e-6,
         param_dtype: DTypeLike = jnp.float32,
+        axes: Axes | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.config = config
         heads, width = config.indexer.num_heads, config.indexer.head_dim
-        self.query = Linear(config.query_rank, heads * width, param_dtype=param_dtype, rngs=rngs)
-        self.weights = Linear(d_model, heads, param_dtype=param_dtype, rngs=rngs)
-        self.compressor = Compressor(
-            d_model, width, config, norm_eps=norm_eps, param_dtype=param_dtype, rngs=rngs
-        )
+        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
+        self.query = Linear(config.query_rank, heads * width, **init)
+        self.weights = Linear(d_model, heads, **init)
+        self.compressor = Compressor(d_model, width, config, norm_eps=norm_eps, **init)
 
     def __call__(
         self,
@@ -73,10 +75,16 @@ class Indexer(nnx.Module):
         cache: CompressorCache | None = None,
     ) -> tuple[IndexInputs, Span, CompressorCache | None]:
         """The operands of `select_entries`. No gradient passes back into the model."""
+        keys, visible, cache = self.compressor(lax.stop_gradient(x), position, real, cache)
+        return self._inputs(x, query_latent, position, keys), visible, cache
+
+    def on_shard(self, x: Array, query_latent: Array, shard: Shard) -> tuple[IndexInputs, Span]:
+        keys, visible = self.compressor.on_shard(lax.stop_gradient(x), shard)
+        return self._inputs(x, query_latent, shard.documents.position, keys), visible
+
+    def _inputs(self, x: Array, query_latent: Array, position: Array, keys: Array) -> IndexInputs:
         x, query_latent = lax.stop_gradient((x, query_latent))
         heads, width = self.config.indexer.num_heads, self.config.indexer.head_dim
-        queries = self.query(query_latent).reshape(*real.shape, heads, width)
+        queries = self.query(query_latent).reshape(*position.shape, heads, width)
         queries = self.config.rope.rotate_tail(queries, position, self.config.rope_dim)
-        weights = self.weights.in_float32(x) * (heads * width) ** -0.5
-        keys, visible, cache = self.compressor(x, position, real, cache)
-        return IndexInputs(queries, weights, keys), visible, cache
+        return IndexInputs(queries, self.weights.in_float32(x) * (heads * width) ** -0.5, keys)

@@ -1,0 +1,83 @@
+"""Tables whose rows, one per token id, are split over the tensor axes."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from moe_jax.kernels.chunks import MASKED, even_chunk
+from moe_jax.kernels.common import ceil_div, pad_axis, round_up
+from moe_jax.kernels.products import project
+from moe_jax.sharding.layout import Layout
+
+LOGIT_ROWS = 512
+"""Tokens whose logits exist at one time."""
+
+
+class Vocabulary(NamedTuple):
+    """One device's rows of an embedding or a head."""
+
+    rows: Float[Array, "own d_model"]
+    size: int
+    layout: Layout
+    logit_scale: float
+
+    @classmethod
+    def of(cls, table: Array, size: int, layout: Layout, logit_scale: float = 1.0) -> "Vocabulary":
+        """A table that the mesh does not divide is stored whole, and is cut here."""
+        devices = layout.size(layout.tensor)
+        if size % devices:
+            own = ceil_div(size, devices)
+            table = pad_axis(table, 0, own * devices)
+            table = lax.dynamic_slice_in_dim(table, layout.tensor_index * own, own)
+        return cls(table, size, layout, logit_scale)
+
+    def embed(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch own d_model"]:
+        """From whole rows of ids to the device's own tokens. Unknown ids give NaN."""
+        ids = self.layout.context_pieces.take(ids)
+        rows = self.rows.at[ids - self._first].get(
+            mode="fill", fill_value=0, wrap_negative_indices=False
+        )
+        is_known = (ids >= 0) & (ids < self.size)
+        return self.layout.scatter_tokens(jnp.where(is_known[..., None], rows, jnp.nan))
+
+    def logits(self, hidden: Float[Array, "*tokens d_model"]) -> Float[Array, "*tokens own"]:
+        return project(hidden, self.rows.T) * self.logit_scale
+
+    def logprobs(
+        self, hidden: Float[Array, "batch own d_model"], targets: Int[Array, "batch seq"]
+    ) -> Float[Array, "batch own"]:
+        """Of the device's own tokens, given whole rows of targets."""
+        hidden, targets = (
+            self.layout.gather_tokens(hidden),
+            self.layout.context_pieces.take(targets),
+        )
+        rows = even_chunk(targets.size, LOGIT_ROWS)
+
+        def in_chunks(x: Array) -> Array:
+            flat = pad_axis(lax.collapse(x, 0, 2), 0, round_up(targets.size, rows))
+            return flat.reshape(-1, rows, *x.shape[2:])
+
+        summarize = jax.checkpoint(lambda chunk: self._summarize(*chunk))
+        summaries = lax.map(summarize, (in_chunks(hidden), in_chunks(targets)))
+        summaries = summaries.reshape(-1, 2)[: targets.size].reshape(*targets.shape, 1, 2)
+        chosen, log_mass = jnp.unstack(self.layout.all_heads(summaries), axis=-1)
+        return chosen.sum(-1) - jax.nn.logsumexp(log_mass, axis=-1)
+
+    def _summarize(self, hidden: Array, targets: Array) -> Float[Array, "tokens 2"]:
+        """The target's logit, or zero if another device has it; and the log-sum-exp."""
+        logits = self.logits(hidden)
+        chosen = logits.at[jnp.arange(len(logits)), targets - self._first].get(
+            mode="fill", fill_value=0, wrap_negative_indices=False
+        )
+        if self.size % self.layout.size(self.layout.tensor):
+            exists = self._first + jnp.arange(len(self.rows)) < self.size
+            logits = jnp.where(exists, logits, MASKED)
+        chosen = jnp.where((targets >= 0) & (targets < self.size), chosen, jnp.nan)
+        return jnp.stack([chosen, jax.nn.logsumexp(logits, axis=-1)], axis=-1)
+
+    @property
+    def _first(self) -> Array:
+        return self.layout.tensor_index * len(self.rows)

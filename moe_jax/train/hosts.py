@@ -1,0 +1,104 @@
+"""The devices and processes of a run."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
+
+from moe_jax.errors import InputError, require
+from moe_jax.sharding import Layout, make_mesh
+from moe_jax.train.config import RunConfig
+from moe_jax.train.corpus import Batch
+
+MESSAGE_BYTES = 4096
+
+
+def connect(coordinator: str, processes: int | None, process_id: int | None) -> None:
+    """Joins the other processes: at HOST:PORT, or wherever JAX finds them if that is "auto"."""
+    explicit: dict[str, Any] = {}
+    if coordinator != "auto":
+        host, _, port = coordinator.rpartition(":")
+        require(
+            host and port.isdecimal() and 0 < int(port) < 2**16,
+            f"--coordinator must be HOST:PORT or auto, got {coordinator!r}",
+        )
+        require(
+            processes is not None and process_id is not None and process_id < processes,
+            "--coordinator needs --processes N, and a --process-id below N",
+        )
+        explicit = {
+            "coordinator_address": coordinator,
+            "coordinator_bind_address": coordinator,  # By default it listens on every interface.
+            "cluster_detection_method": "deactivate",
+        }
+    try:
+        jax.distributed.initialize(num_processes=processes, process_id=process_id, **explicit)
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"cannot join the other processes: {error}") from error
+    # Opens the connections now, while all processes are at the same point.
+    multihost_utils.sync_global_devices("connected")
+
+
+def is_leader() -> bool:
+    """Whether this is the process that reads the data files and writes the log."""
+    return jax.process_index() == 0
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """All processes leave this block at once. If one fails in it, all raise, and none hangs."""
+    if jax.process_count() == 1:
+        yield
+        return
+    message = b""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        message = f"{error} (in process {jax.process_index()})".encode(errors="replace")
+    own = np.frombuffer(message[-MESSAGE_BYTES:].ljust(MESSAGE_BYTES), np.uint8)
+    for row in multihost_utils.process_allgather(own):
+        text = row.tobytes().decode(errors="replace").strip()
+        require(not text, text)
+
+
+def on_mesh(config: RunConfig) -> contextlib.AbstractContextManager[Any]:
+    if config.mesh.devices == 1 and jax.process_count() == 1:
+        return contextlib.nullcontext()
+    return jax.set_mesh(make_mesh(**config.mesh.sizes))
+
+
+def warn_of_idle_devices(config: RunConfig) -> None:
+    rows, shards = config.train.batch_size // config.train.accumulation, config.mesh.row_shards
+    if rows % shards:
+        logging.getLogger(__name__).warning(
+            "A micro-batch's %d rows do not divide among data * fsdp * expert = %d shards, "
+            "so some devices work on padding",
+            *(rows, shards),
+        )
+
+
+def batch_spec(rows: int) -> jax.P:
+    layout = Layout.of(None)
+    return jax.P(layout.rows or None if rows % layout.size(layout.rows) == 0 else None)
+
+
+def global_batch(read_rows: Callable[[slice], Batch], shape: tuple[int, int]) -> Any:
+    """A batch on the current mesh, for which each process reads only its devices' rows."""
+    mesh = jax.sharding.get_mesh()
+    if mesh.empty:
+        return read_rows(slice(None))
+    sharding = NamedSharding(mesh, batch_spec(shape[0]))
+    read = functools.cache(lambda start, stop: read_rows(slice(start, stop)))
+
+    def assemble(field: int) -> jax.Array:
+        return jax.make_array_from_callback(
+            shape, sharding, lambda index: read(index[0].start, index[0].stop)[field]
+        )
+
+    return Batch(*map(assemble, range(len(Batch._fields))))  # type: ignore[arg-type]

@@ -1,0 +1,59 @@
+"""Inside `shard_map`, an array's type names the mesh axes over which its value varies.
+
+A loop's carry and a custom VJP's operands must have their final type from the start.
+Outside `shard_map` these functions change nothing.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax._src.config import _check_vma
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import ManualAxisType
+
+Tree = TypeVar("Tree")
+
+
+def varying_axes(tree: Any) -> frozenset[str]:
+    types = (jax.typeof(leaf).manual_axis_type for leaf in jax.tree.leaves(tree))
+    return frozenset().union(*(own.varying for own in types))
+
+
+def vary(tree: Tree, axes: Iterable[str]) -> Tree:
+    """Costs nothing. In the backward pass it is a sum over the axes that it adds."""
+    wanted = frozenset(axes)
+
+    def cast(leaf: Any) -> Any:
+        missing = tuple(sorted(wanted - varying_axes(leaf)))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(cast, tree) if wanted else tree
+
+
+def vary_like(tree: Tree, like: Any) -> Tree:
+    return vary(tree, varying_axes(like))
+
+
+def vary_together(tree: Tree) -> Tree:
+    return vary_like(tree, tree)
+
+
+def without_types(kernel: Callable[..., Tree], *operands: Any, **options: Any) -> Tree:
+    """Calls a Pallas kernel that JAX ships, which does not say how its result varies.
+
+    The kernel sees operands that seem not to vary, so it belongs under a custom VJP.
+    """
+    if not (axes := varying_axes(operands)):
+        return kernel(*operands, **options)
+    plain = [_forget.bind(operand) for operand in operands]
+    with _check_vma(False):  # JAX has no public switch for a part of a shard_map.
+        result = kernel(*plain, **options)
+    return vary(result, axes)
+
+
+_forget = Primitive("forget_varying")
+_forget.def_abstract_eval(lambda x: x.update(manual_axis_type=ManualAxisType()))
+mlir.register_lowering(_forget, lambda _, x: [x])

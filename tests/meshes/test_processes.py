@@ -1,0 +1,103 @@
+"""The command in processes of its own: simulated devices, and two hosts on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.helpers import assert_close
+from tests.train.common import TEXT, TINY, metrics, run, weights
+
+OPTIONS = (
+    *TINY,
+    "model.router={jitter: 0.1, bias_update: sign, top_k: 1}",
+    "train.accumulation=2",
+    "train.batch_size=8",
+    "train.decay=0",  # So that a shorter run is the start of a longer one.
+    "train.warmup=0",
+    "train.eval_every=3",
+    "train.sample_tokens=4",
+)
+MESH = "mesh.expert=4", "mesh.context=2", "mesh.zigzag=true", "--simulate"
+
+
+def start(*arguments):
+    environment = {name: value for name, value in os.environ.items() if "CPU_DEVICES" not in name}
+    command = [sys.executable, "-m", "moe_jax.cli", *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(*processes):
+    try:
+        return [(process.communicate(timeout=240)[0], process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def two_hosts(*arguments, second=(), delay=0):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        hosts = "--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", 2
+    first = start("train", *arguments, *hosts, "--process-id", 0)
+    time.sleep(delay)
+    return finish(first, start("train", *arguments, *second, *hosts, "--process-id", 1))
+
+
+@pytest.fixture
+def data(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    return f"data.path={tmp_path / 'text.txt'}"
+
+
+def test_two_processes_train_save_and_resume_as_one(data, tmp_path):
+    alone, shared = tmp_path / "alone", tmp_path / "shared"
+    sample = run("train", *OPTIONS, data, "--out", alone).partition("Sample:")[2]
+    for steps, delay in ((3, 10), (6, 0)):
+        # The second host has no data file: it reads its rows from the run's folder.
+        arguments = *OPTIONS, *MESH, data, f"train.steps={steps}", "--out", shared
+        (said, code), (other, other_code) = two_hosts(
+            *arguments, second=["data.path=absent.txt"], delay=delay
+        )
+        assert (code, other_code) == (0, 0), said + other
+    assert "resuming after step 3" in said
+    assert sample in said
+    assert "Sample" not in other
+    assert_close(metrics(shared), metrics(alone))
+    assert_close(weights(shared), weights(alone))
+    assert {path.name for path in shared.iterdir()} == {path.name for path in alone.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ("data.path=absent.txt", "train.seed=0", "absent.txt: no such file"),
+        ("train.seed=0", "train.seed=1", "train.seed was 0 and is now 1 (in process 1)"),
+        ("train.seed=0", "--out=elsewhere", "a file system that all processes share"),
+    ],
+)
+def test_one_hosts_error_stops_both(first, second, message, data, tmp_path):
+    for said, code in two_hosts(
+        *OPTIONS, *MESH, data, first, "--out", tmp_path / "run", second=[second]
+    ):
+        assert code == 1
+        assert message in said
+        assert "Traceback" not in said
+
+
+def test_the_v4_flash_step_lowers_for_256_tpus():
+    ((said, code),) = finish(start("plan", "v4_flash", "mesh.fsdp=8", "mesh.expert=32"))
+    assert code == 0, said
+    assert "290,942,278,866" in said
+    assert "all-to-all over expert" in said
+    assert "the run fits on v5p" in said
+
+
+def test_plan_compiles_on_request():
+    ((said, code),) = finish(start("plan", *TINY, "mesh.expert=2", "--compile"))
+    assert code == 0, said
+    assert "XLA's compiler" in said

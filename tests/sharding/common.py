@@ -1,0 +1,51 @@
+"""Meshes, a packed batch, and what a compiled program sends."""
+
+import math
+import re
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import moe_jax as mj
+from tests.helpers import random_tokens
+
+# No mesh divides this shape. Documents cross every cut, with padding on both sides.
+TOKENS = random_tokens(0, 3, 37)
+SEGMENTS = np.array(
+    [[1] * 9 + [2] * 21 + [3] * 5 + [0] * 2, [0] * 3 + [1] * 34, [1] * 17 + [2] + [5] * 19]
+)
+
+
+def mesh_of(description):
+    """From "context=2 tensor=2 zigzag" to the context that sets the mesh, and its Axes."""
+    sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", description)}
+    return jax.set_mesh(mj.make_mesh(**sizes)), mj.Axes(zigzag="zigzag" in description)
+
+
+def sharded(module):
+    return jax.device_put(module, mj.weight_shardings(module, module.axes))
+
+
+class Collective(NamedTuple):
+    kind: str
+    dtype: str
+    shape: tuple
+    """Of its result on one device."""
+
+    @property
+    def size(self):
+        return math.prod(self.shape)
+
+
+def compiled_collectives(function, *args):
+    return collectives_in(jax.jit(function).lower(*args).compile().as_text())
+
+
+def collectives_in(text):
+    kinds = "all-gather|reduce-scatter|all-reduce|all-to-all|collective-permute"
+    return [
+        Collective(kind, dtype, tuple(int(size) for size in shape.split(",") if size))
+        for results, kind in re.findall(rf"= (.+?) ({kinds})\(", text)
+        for dtype, shape in re.findall(r"(\w+)\[([\d,]*)\]", results)
+    ]
