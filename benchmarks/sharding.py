@@ -19,7 +19,7 @@ from moe_jax.plan.program import collectives
 @jax.jit
 def output_and_gradients(moe, x, replay=None):
     y, pull_back = jax.vjp(lambda moe, x: moe(x, replay=replay)[0], moe, x)
-    return y, pull_back(x)
+    return jax.tree.leaves((y, pull_back(x)))
 
 
 def exactness(routings, devices):

@@ -48,7 +48,7 @@ def layer_input(
     return x
 
 
-def rms(x: Array, eps: float) -> Array:
+def rms(x: Array, eps: float | Array) -> Array:
     """`x` over its root mean square, in float32."""
     x = x.astype(jnp.float32)
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
@@ -110,5 +110,8 @@ class RMSNorm(nnx.Module):
         self.gain = nnx.Param(jnp.ones(width, param_dtype))
         self.eps = eps
 
-    def __call__(self, x: Float[Array, "*tokens width"]) -> Float[Array, "*tokens width"]:
-        return (rms(x, self.eps) * self.gain[...]).astype(x.dtype)
+    def __call__(
+        self, x: Float[Array, "*tokens width"], factor: Float[Array, "*tokens 1"] | float = 1.0
+    ) -> Float[Array, "*tokens width"]:
+        """The norm of `factor * x`. A positive factor matters only beside `eps`."""
+        return (rms(x, self.eps / factor**2) * self.gain[...]).astype(x.dtype)

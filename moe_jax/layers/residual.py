@@ -2,10 +2,16 @@
 
 Hyper-connections keep several residual streams and mix them with a doubly stochastic
 matrix (Xie et al. 2025, arXiv:2512.24880).
+
+Where streams are equal, as in the first layer, most gates have almost no gradient. Computed
+plainly it is rounding noise, which Adam turns into steps that differ from mesh to mesh. So
+each weighted sum is split into its total weight, whose effect is known in closed form, and
+the streams' differences.
 """
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +20,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax.errors import require_integers, require_numbers
-from moe_jax.layers.basic import init_matrix, rms
+from moe_jax.layers.basic import RMSNorm, init_matrix, rms
 from moe_jax.sharding import Axes
 
 Streams = Float[Array, "batch seq streams d_model"]
@@ -33,9 +39,9 @@ class HyperConfig:
 
 
 class Residual(nnx.Module):
-    def __call__(self, x: Array) -> tuple[Array, Write]:
-        """The sublayer's input, and a function from its output to the next residual."""
-        return x, lambda y: x + y
+    def __call__(self, x: Array, norm: RMSNorm) -> tuple[Array, Write]:
+        """The sublayer's normed input, and a function from its output to the next residual."""
+        return norm(x), lambda y: x + y
 
 
 class _StreamGates(nnx.Module):
@@ -63,9 +69,12 @@ class _StreamGates(nnx.Module):
         scale = jnp.concatenate([jnp.full(n, self.scale[i]) for i, n in enumerate(self.sizes)])
         return (y * scale + self.base[...]).T
 
-    def _read(self, streams: Streams, logits: Array) -> Array:
-        shares = _per_token(jax.nn.sigmoid(logits) + self.config.eps, streams)
-        return _weighted_sum(shares, streams).astype(streams.dtype)
+    def _read(self, streams: Streams, logits: Array, norm: RMSNorm | None) -> Array:
+        shares = jax.nn.sigmoid(logits) + self.config.eps
+        total = jnp.maximum(sum(jnp.unstack(shares)), 1e-15)[None]
+        shares, total = _per_token(shares / total, streams), _per_token(total, streams)
+        mean = _weighted_sum(shares, 1.0, streams)
+        return (mean * total if norm is None else norm(mean, total)).astype(streams.dtype)
 
 
 class HyperHead(_StreamGates):
@@ -82,8 +91,10 @@ class HyperHead(_StreamGates):
     ) -> None:
         super().__init__(d_model, config, [jnp.zeros(config.streams)], norm_eps, axes, rngs)
 
-    def __call__(self, streams: Streams) -> Float[Array, "batch seq d_model"]:
-        return self._read(streams, self._logits(streams))
+    def __call__(
+        self, streams: Streams, norm: RMSNorm | None = None
+    ) -> Float[Array, "batch seq d_model"]:
+        return self._read(streams, self._logits(streams), norm)
 
 
 class HyperConnection(_StreamGates):
@@ -100,39 +111,52 @@ class HyperConnection(_StreamGates):
         zeros, mixing = jnp.zeros(config.streams), 4 * jnp.eye(config.streams).ravel()
         super().__init__(d_model, config, [zeros, zeros, mixing], norm_eps, axes, rngs)
 
-    def __call__(self, streams: Streams) -> tuple[Float[Array, "batch seq d_model"], Write]:
-        """The sublayer's input, and a function from its output to the next streams."""
+    def __call__(
+        self, streams: Streams, norm: RMSNorm | None = None
+    ) -> tuple[Float[Array, "batch seq d_model"], Write]:
+        """The sublayer's normed input, and a function from its output to the next streams."""
         n = self.config.streams
         read, write, mixing = jnp.split(self._logits(streams), [n, 2 * n])
         gains = _per_token(2 * jax.nn.sigmoid(write), streams)
-        mixing = _per_token(self._sinkhorn(mixing.reshape(n, n, -1)), streams)
+        mixing, totals = (_per_token(x, streams) for x in self._sinkhorn(mixing.reshape(n, n, -1)))
 
         def write_back(y: Array) -> Streams:
             mixed = [
-                gains[:, :, j, None] * y + _weighted_sum(mixing[..., j], streams) for j in range(n)
+                gains[:, :, j, None] * y
+                + _weighted_sum(mixing[..., j], totals[..., j, None], streams)
+                for j in range(n)
             ]
             return jnp.stack(mixed, axis=2).astype(streams.dtype)
 
-        return self._read(streams, read), write_back
+        return self._read(streams, read, norm), write_back
 
-    def _sinkhorn(self, logits: Float[Array, "n n tokens"]) -> Float[Array, "n n tokens"]:
-        def normalize(matrix: Array, axis: int) -> Array:
-            return matrix / jnp.expand_dims(
-                sum(jnp.unstack(matrix, axis=axis)) + self.config.eps, axis
-            )
+    def _sinkhorn(
+        self, logits: Float[Array, "n n tokens"]
+    ) -> tuple[Array, Float[Array, "n tokens"]]:
+        """The mixing matrix, and its columns' sums."""
+        eps = self.config.eps
 
-        matrix = normalize(jax.nn.softmax(logits, axis=1) + self.config.eps, 0)
-        return lax.fori_loop(
-            1, self.config.sinkhorn_iterations, lambda _, m: normalize(normalize(m, 1), 0), matrix
+        def total(matrix: Array, axis: int) -> Array:
+            return jnp.expand_dims(sum(jnp.unstack(matrix, axis=axis)), axis) + eps
+
+        def normalize_columns_then_rows(_: Array, matrix: Array) -> Array:
+            matrix /= total(matrix, 0)
+            return matrix / total(matrix, 1)
+
+        matrix = jax.nn.softmax(logits, axis=1) + eps
+        matrix = lax.fori_loop(
+            1, self.config.sinkhorn_iterations, normalize_columns_then_rows, matrix
         )
+        columns = total(matrix, 0)
+        return matrix / columns, 1 - eps / columns[0]
 
 
 def _per_token(values: Float[Array, "*n tokens"], streams: Streams) -> Float[Array, "batch seq *n"]:
     return jnp.moveaxis(values, -1, 0).reshape(*streams.shape[:2], *values.shape[:-1])
 
 
-def _weighted_sum(weights: Float[Array, "batch seq n"], streams: Streams) -> Array:
-    terms = [
-        weights[:, :, i, None] * stream for i, stream in enumerate(jnp.unstack(streams, axis=2))
-    ]
-    return sum(terms[1:], terms[0])
+def _weighted_sum(weights: Float[Array, "batch seq n"], total: Any, streams: Streams) -> Array:
+    """`total` is the sum of the weights."""
+    first, *others = jnp.unstack(streams.astype(jnp.float32), axis=2)
+    differences = (weights[:, :, i, None] * (x - first) for i, x in enumerate(others, 1))
+    return sum(differences, total * first)

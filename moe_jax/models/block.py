@@ -110,14 +110,13 @@ class Block(nnx.Module):
 
     def _attention_sublayer(self, x: Array, attend: Any, *args: Any) -> tuple[Array, Any]:
         with jax.named_scope("attention"):
-            h, write = self.attention_connection(x)
-            y, extra = attend(self.attention_norm(h), *args)
+            h, write = self.attention_connection(x, self.attention_norm)
+            y, extra = attend(h, *args)
             return write(y * self.config.residual_scale), extra
 
     def _ffn_sublayer(self, x: Array, tokens: Tokens, **options: Any) -> tuple[Array, Any]:
         with jax.named_scope("ffn"):
-            h, write = self.ffn_connection(x)
-            h, stats = self.ffn_norm(h), None
+            (h, write), stats = self.ffn_connection(x, self.ffn_norm), None
             if isinstance(self.ffn, MLP):
                 y = self.ffn(h, tokens.shard.layout)
             else:

@@ -28,7 +28,7 @@ class Readout(nnx.Module):
 
     def __call__(self, residual: Array, layout: Layout) -> Float[Array, "batch seq d_model"]:
         norm, collapse = gather_weights((self.norm, self.collapse), layout)
-        return norm(residual if collapse is None else collapse(residual))
+        return norm(residual) if collapse is None else collapse(residual, norm)
 
 
 class MultiTokenPredictor(nnx.Module):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 NAMES = {
@@ -37,14 +38,14 @@ def collectives(jaxpr: Jaxpr, sizes: Mapping[str, int]) -> list[Collective]:
     for eqn, times, repeats in _walk(jaxpr, 1, False):
         if (kind := NAMES.get(eqn.primitive.name)) is None:
             continue
-        named = eqn.params.get("axis_name", eqn.params.get("axes"))
-        axes = tuple(name for name in sizes if name == named or name in tuple(named))
+        named = jax.tree.leaves([eqn.params.get("axis_name"), eqn.params.get("axes")])
+        axes = tuple(name for name in sizes if name in named)
         n = math.prod(sizes[name] for name in axes)
         shares = {"all-gather": n - 1, "permute": 1, "all-reduce": 2 * (n - 1) / n}
         calls[kind, axes, repeats] += times
         own = sum(_bytes(var.aval) for var in eqn.invars)
         sent[kind, axes, repeats] += round(times * own * shares.get(kind, (n - 1) / n))
-    rows = (Collective(*key, calls[key], total) for key, total in sent.most_common())
+    rows = (Collective._make((*key, calls[key], total)) for key, total in sent.most_common())
     return sorted(rows, key=lambda row: row.repeats)
 
 
@@ -73,7 +74,7 @@ def peak_bytes(jaxpr: Jaxpr, on_device: bool = False) -> int:
         if name in VIEWS:
             sizes = [alive.get(var, 0) if isinstance(var, Var) else 0 for var in eqn.invars]
         elif name == "scan":  # Its carry is counted within, and its stacked results are not.
-            results = zip(sizes, eqn.outvars, inner[0].outvars, strict=True)
+            results: Any = zip(sizes, eqn.outvars, inner[0].outvars, strict=True)
             stacked = sum(size for size, out, one in results if out.aval.ndim > one.aval.ndim)
             peak = max(peak, sum(alive.values()) + within + stacked)
         else:

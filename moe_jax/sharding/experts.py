@@ -17,7 +17,7 @@ from moe_jax.kernels.experts import ExpertMatrices
 from moe_jax.sharding.layout import Layout, Names
 from moe_jax.sharding.rounds import in_rounds
 
-Apply = Callable[[Array, Array, Array, ExpertMatrices], Array]
+Apply = Callable[..., Array]
 """From tokens, their experts, their weights and a device's matrices to the weighted sums."""
 
 SLAB_SLACK = 1.5
@@ -64,7 +64,7 @@ def _all_to_all(
     device = jnp.where(experts >= 0, experts // own, devices)
     place, longest = _queue(device, devices)
 
-    def swap(slabs: Array) -> Array:
+    def swap(slabs: Any) -> Any:
         # [destination * slab, ...] <-> [source * slab, ...]
         return lax.all_to_all(slabs, layout.expert, 0, 0, tiled=True)
 
@@ -73,8 +73,8 @@ def _all_to_all(
         place, rows = place - index * slab, devices * slab
         row = jnp.where((place >= 0) & (place < slab), device * slab + place, rows)
         token = jnp.full(rows, len(x)).at[row].set(jnp.arange(len(x))[:, None], mode="drop")
-        sent = _take(x, token), _take(experts, token, -1), _take(weights, token)
-        returned = swap(apply(*map(swap, sent), matrices))
+        arrived = swap((_take(x, token), _take(experts, token, -1), _take(weights, token)))
+        returned = swap(apply(*arrived, matrices))
         return _take(returned, row).sum(1, dtype=jnp.float32)
 
     # Over every axis: a device that left the loop early would block a collective in it.

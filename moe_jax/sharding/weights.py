@@ -137,8 +137,10 @@ def _cuts(node: Any) -> Cuts:
 
 
 def _spec(cuts: Cuts, ndim: int, layout: Layout) -> PartitionSpec:
-    stacked = [None] * (ndim - len(cuts))
-    return PartitionSpec(*stacked, *(names or None for names in _axes_of(cuts, layout)))
+    entries = [None] * (ndim - len(cuts)) + [names or None for names in _axes_of(cuts, layout)]
+    while entries and entries[-1] is None:  # As jit spells its results, or it would trace again.
+        entries.pop()
+    return PartitionSpec(*entries)
 
 
 def _axes_of(cuts: Cuts, layout: Layout) -> list[Names]:

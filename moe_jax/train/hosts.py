@@ -96,9 +96,10 @@ def global_batch(read_rows: Callable[[slice], Batch], shape: tuple[int, int]) ->
     sharding = NamedSharding(mesh, batch_spec(shape[0]))
     read = functools.cache(lambda start, stop: read_rows(slice(start, stop)))
 
-    def assemble(field: int) -> jax.Array:
-        return jax.make_array_from_callback(
-            shape, sharding, lambda index: read(index[0].start, index[0].stop)[field]
-        )
+    def assemble(field: int) -> Any:
+        def rows_at(index: Any) -> np.ndarray:
+            return read(index[0].start, index[0].stop)[field]
 
-    return Batch(*map(assemble, range(len(Batch._fields))))  # type: ignore[arg-type]
+        return jax.make_array_from_callback(shape, sharding, rows_at)
+
+    return Batch(*map(assemble, range(len(Batch._fields))))

@@ -28,8 +28,9 @@ class TrainState(NamedTuple):
 
 
 def initial_state(model: Decoder, config: TrainConfig) -> TrainState:
-    shardings = weight_shardings(abstract_state(model, config).optimizer)
-    init = jax.jit(make_optimizer(config).init, out_shardings=shardings)
+    shardings = weight_shardings(abstract_state(model, config), model.axes)
+    model = jax.device_put(model, shardings.model)
+    init = jax.jit(make_optimizer(config).init, out_shardings=shardings.optimizer)
     return TrainState(model, init(nnx.state(model, nnx.Param)))
 
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -13,7 +15,12 @@ from moe_jax.train.config import TrainConfig
 from moe_jax.train.corpus import Batch
 from moe_jax.train.step import initial_state, make_step
 from tests import helpers
-from tests.helpers import assert_close, loss_and_grads, random_tokens, randomized
+from tests.helpers import (
+    assert_close,
+    loss_and_grads,
+    random_tokens,
+    randomized,
+)
 from tests.sharding.common import SEGMENTS, TOKENS, compiled_collectives, mesh_of, sharded
 
 QWEN3 = dataclasses.replace(
@@ -60,14 +67,18 @@ def assert_as_on_one_device(function, config, description):
 
 @jax.jit
 def loss_stats_and_gradients(model):
-    return loss_and_grads(model, TOKENS, SEGMENTS, loss_mask=TOKENS % 5, key=jax.random.key(0))
+    options = {"loss_mask": TOKENS % 5, "key": jax.random.key(0)}
+    return loss_and_grads(model, TOKENS, SEGMENTS, **options)
 
 
 def three_clipped_steps(model):
+    """With momentum in place of Adam, which hides a gradient's scale and magnifies its noise."""
     config = TrainConfig(
-        steps=3, batch_size=6, seq_len=37, accumulation=2, learning_rate=3e-3, clip_norm=0.1
+        steps=3, batch_size=6, seq_len=37, accumulation=2, learning_rate=1, clip_norm=0.1
     )
-    state, step, log = initial_state(model, config), make_step(config), []
+    sgd = optax.chain(optax.clip_by_global_norm(config.clip_norm), optax.sgd(1, momentum=0.9))
+    with mock.patch("moe_jax.train.step.make_optimizer", return_value=sgd):
+        state, step, log = initial_state(model, config), make_step(config), []
     for done in range(3):
         batch = Batch(random_tokens(done, 6, 37), np.concatenate([SEGMENTS, SEGMENTS[:, ::-1]]))
         state, metrics = step(state, batch, np.int32(done))

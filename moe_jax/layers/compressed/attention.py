@@ -132,8 +132,8 @@ class CompressedSparseAttention(nnx.Module):
         zero, tokens = jnp.zeros((), jnp.float32), own.real.sum(dtype=jnp.int32)
         stats = IndexerStats(zero, tokens, zero, jnp.zeros_like(tokens), config.indexer.loss)
         if config.kind == "sparse" and (config.indexer.loss or self.measure_capture):
-            by_head = map(layout.all_heads, lax.stop_gradient((queries, local_log_mass)))
-            stats = self._judge_indexer(stats, index, Teacher(*by_head, entries), attended, visible)
+            teacher = Teacher(layout.all_heads(queries), layout.all_heads(local_log_mass), entries)
+            stats = self._judge_indexer(stats, index, teacher, attended, visible)
         y = self._project_output(heads, gathered.position, layout)
         return y, lax.psum(stats, layout.axes)
 
