@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from flax import nnx
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
-from moe_jax import ExpertMatrices, InputError, apply_experts
+from moe_jax import ExpertMatrices, InputError, MoE, RouterConfig, apply_experts
 
 has_mosaic_gpu = jax.__version_info__ >= (0, 11, 2)
 
@@ -57,6 +58,24 @@ def test_other_gpus_and_dtypes_use_a_few_batched_products(kind, dtype):
     assert 0 < text.count("stablehlo.dot_general") <= 9
     assert "mosaic_gpu" not in text
     assert "ragged_dot" not in text
+
+
+@pytest.mark.parametrize(("kind", "platform"), [("TPU v5p", "tpu"), ("NVIDIA H100", "cuda")])
+@pytest.mark.parametrize("devices", [8, 32])
+def test_the_kernels_lower_inside_the_exchange_under_remat(kind, platform, devices, monkeypatch):
+    if platform == "cuda" and not has_mosaic_gpu:
+        pytest.skip("Mosaic GPU needs jax 0.11.2")
+    device = AbstractDevice(device_kind=kind, num_cores=1, platform=platform)
+    mesh = AbstractMesh((devices,), ("expert",), (AxisType.Auto,), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh), jax.default_matmul_precision("default"):
+        moe = jax.eval_shape(lambda: MoE(2048, 768, RouterConfig(128, 8), rngs=nnx.Rngs(0)))
+        x = jax.ShapeDtypeStruct(
+            (devices, 1024, 2048), jnp.bfloat16, sharding=NamedSharding(mesh, jax.P("expert"))
+        )
+        monkeypatch.setattr(jax, "devices", lambda *_: [SimpleNamespace(core_count=132)])
+        gradient = jax.grad(jax.checkpoint(lambda moe, x: moe(x)[0].astype(jnp.float32).var()))
+        text = jax.jit(gradient).trace(moe, x).lower(lowering_platforms=(platform,)).as_text()
+    assert {"tpu": "tpu_custom_call", "cuda": "mosaic_gpu"}[platform] in text
 
 
 def test_a_kernel_refuses_offsets_past_int32():
