@@ -4,12 +4,13 @@ import typer
 
 from moe_jax.cli.console import reporting_errors
 from moe_jax.cli.evaluate import evaluate_command
+from moe_jax.cli.export import export_command
 from moe_jax.cli.generate import generate_command
 from moe_jax.cli.plan import plan_command
 from moe_jax.cli.train import train_command
 
 app = typer.Typer(
-    help="Plan, train, evaluate and sample Mixture-of-Experts language models.",
+    help="Plan, train, evaluate, sample and export Mixture-of-Experts language models.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -18,4 +19,5 @@ app = typer.Typer(
 app.command("train")(reporting_errors(train_command))
 app.command("eval")(reporting_errors(evaluate_command))
 app.command("generate")(reporting_errors(generate_command))
+app.command("export")(reporting_errors(export_command))
 app.command("plan")(reporting_errors(plan_command))

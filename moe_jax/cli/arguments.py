@@ -59,8 +59,7 @@ def open_model(source: str | None, overrides: list[str], simulate: bool) -> Iter
     if simulate:
         simulate_devices(config.mesh.devices)
     with on_mesh(config):
-        as_trained = model.run or not config.pretrained
-        require_runnable(config, 4 if as_trained or config.train.dtype == "float32" else 2)
+        require_runnable(config, training=False, frozen=model.run is None)
         yield model
 
 
@@ -68,7 +67,7 @@ def _find_model(source: str | None, overrides: list[str]) -> ModelSource:
     if source is not None and (run := RunFolder(Path(source))).record.exists():
         for key in (argument.partition("=")[0] for argument in overrides):
             require(
-                not key.startswith("model") and key != "data.tokenizer",
+                not key.startswith(("model", "train.lora", "data.tokenizer", "data.chat_template")),
                 f"{key} cannot be set: {source} has its own model and tokenizer",
             )
         # The mesh that trained it need not be here.
@@ -85,4 +84,4 @@ def _find_model(source: str | None, overrides: list[str]) -> ModelSource:
     )
     if config.pretrained is None:
         typer.echo(f"{source} is a config, so these weights are untrained.", err=True)
-    return ModelSource(config, tokenizer, lambda: first_model(config, config.train.dtype), None)
+    return ModelSource(config, tokenizer, lambda: first_model(config, frozen=True), None)

@@ -1,13 +1,15 @@
 """`moe-jax eval`."""
 
+import contextlib
 from typing import Annotated
 
 import typer
 
 from moe_jax.cli.arguments import ModelArguments, Simulate, open_model, split_arguments
 from moe_jax.errors import require
-from moe_jax.train.corpus import load_corpus
 from moe_jax.train.evaluation import evaluate
+from moe_jax.train.opening import stored_corpus
+from moe_jax.train.tokenizing import temporary_corpus
 
 
 def evaluate_command(
@@ -28,11 +30,13 @@ def evaluate_command(
     """
     source, overrides = split_arguments(arguments)
     has_own_data = any(argument.startswith("data.path=") for argument in overrides)
-    with open_model(source, overrides, simulate) as (config, tokenizer, load, run):
-        corpus = load_corpus(config.data, tokenizer, config.model.vocab_size)
+    with contextlib.ExitStack() as stack:
+        config, tokenizer, load, run = stack.enter_context(open_model(source, overrides, simulate))
         if run is not None and not has_own_data:
-            run.require_same_corpus(corpus.fingerprint(), "pass data.path= to score other data")
-            held_out = True
+            corpus, held_out = stored_corpus(run), True
+        else:
+            tokenized = temporary_corpus(config.data, tokenizer, config.model.vocab_size)
+            corpus = stack.enter_context(tokenized)
         if held_out:
             require(
                 config.data.held_out, "data.held_out is 0, so nothing is held out; pass data.path="

@@ -11,12 +11,18 @@ from moe_jax.errors import require
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.generation import generate
 from moe_jax.models.sampling import Sampler
+from moe_jax.train.texts import Conversation, is_text
 from moe_jax.train.tokenizer import Tokenizer
 
 
 def generate_command(
     prompt: Annotated[list[str], typer.Option(help="Text to continue. Repeat it for a batch.")],
     arguments: ModelArguments = None,
+    chat: Annotated[
+        bool,
+        typer.Option("--chat", help="Put each prompt in the chat template, and print the answer."),
+    ] = False,
+    system: Annotated[str | None, typer.Option(help="The system message, with --chat.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=0)] = 128,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_k: int | None = None,
@@ -27,16 +33,19 @@ def generate_command(
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1)] = 0,
     simulate: Simulate = False,
 ) -> None:
-    """Continue one or more prompts."""
+    """Continue one or more prompts, or answer them."""
     Sampler(temperature, top_k, top_p)  # Refuses bad values before the weights are loaded.
     for text in prompt:
         require(text, "--prompt is empty")
-        require(text.encode(errors="replace").decode() == text, "--prompt is not UTF-8 text")
+        require(is_text(text), "--prompt is not UTF-8 text")
+    require(chat or system is None, "--system needs --chat")
     with open_model(*split_arguments(arguments), simulate) as source:
+        texts = [_as_chat(source.tokenizer, system, text) for text in prompt] if chat else prompt
         continuations = continue_texts(
             source.load(),
             source.tokenizer,
-            prompt,
+            texts,
+            marked=not chat,  # A template writes its own start token.
             stop_tokens=stop_token,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
@@ -44,8 +53,14 @@ def generate_command(
             top_p=top_p,
             key=jax.random.key(seed),
         )
-    texts = (text + new for text, new in zip(prompt, continuations, strict=True))
-    typer.echo(printable("\n---\n".join(texts)))
+    results = (new if chat else text + new for text, new in zip(prompt, continuations, strict=True))
+    typer.echo(printable("\n---\n".join(results)))
+
+
+def _as_chat(tokenizer: Tokenizer, system: str | None, prompt: str) -> str:
+    turns = {"system": system, "user": prompt}
+    messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+    return tokenizer.chat_template.render(Conversation("--prompt", messages), invite_answer=True)
 
 
 def continue_texts(
@@ -53,12 +68,12 @@ def continue_texts(
     tokenizer: Tokenizer,
     texts: list[str],
     *,
+    marked: bool = True,
     stop_tokens: list[int] | None = None,
     **options: Any,
 ) -> list[str]:
-    end = tokenizer.end_of_text
-    stops = [*(stop_tokens or []), *([] if end is None else [end])]
-    prompts = [ids.tolist() for ids in tokenizer.encode(texts)]
+    stops = [*(stop_tokens or []), *tokenizer.stop_tokens]
+    prompts = [ids.tolist() for ids in tokenizer.encode(texts, marked=marked)]
     output = generate(model, prompts, stop_tokens=stops, **options)
     rows = zip(prompts, output.tokens.tolist(), output.lengths.tolist(), strict=True)
     # Decoded with the prompt, since a token's leading space can depend on what precedes it.

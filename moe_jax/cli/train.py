@@ -20,6 +20,7 @@ from moe_jax.train.config import RunConfig
 from moe_jax.train.hosts import connect, is_leader, on_mesh
 from moe_jax.train.loop import Metrics, train
 from moe_jax.train.models import count_parameters
+from moe_jax.train.optimizer import trainable
 from moe_jax.train.settings import load_config
 
 
@@ -97,7 +98,9 @@ class _Display:
             devices = (
                 f"{self.mesh.devices} of {jax.device_count()} {devices} devices (mesh: {mesh})"
             )
-        self.say(f"{count_parameters(model):,} parameters on {devices}{resuming}")
+        total, trained = count_parameters(model), count_parameters(model, trainable(self.config))
+        share = "" if trained == total else f" ({trained:,} trained)"
+        self.say(f"{total:,} parameters{share} on {devices}{resuming}")
         self.times = [time.perf_counter()]
         if steps_done < self.config.steps:
             self.bar.reset(self.task, completed=steps_done)

@@ -30,10 +30,15 @@ def fetch(source: str | os.PathLike[str], *patterns: str) -> Path:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        return parse_json(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
+
+
+def parse_json(content: bytes, name: str) -> dict[str, Any]:
+    try:
+        values = json.loads(content)
     except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error
-    require(isinstance(content, dict), f"{path} must hold a JSON object")
-    return content
+        raise InputError(f"{name} is not valid JSON: {error}") from error
+    require(isinstance(values, dict), f"{name} must hold a JSON object")
+    return values

@@ -1,5 +1,6 @@
 """`load_pretrained`: checks every tensor's name and shape, then reads them."""
 
+import logging
 import os
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from moe_jax.errors import InputError, require, require_choice, require_ids
+from moe_jax.errors import InputError, require, require_choice
+from moe_jax.hf.arrays import read_array
 from moe_jax.hf.families import FAMILIES
-from moe_jax.hf.families.common import Family
+from moe_jax.hf.families.common import Family, Settings
 from moe_jax.hf.files import fetch, read_json
-from moe_jax.hf.quantized import Tensor, pair_with_scales
+from moe_jax.hf.origin import TOKENIZER_FILES, Origin, read_files
+from moe_jax.hf.quantized import Tensor, fp8_block, pair_with_scales
 from moe_jax.hf.sources import Source, first_present
 from moe_jax.hf.tensors import list_tensors
 from moe_jax.kernels.common import Implementation
@@ -41,7 +44,8 @@ def load_pretrained(
         param_dtype: None is `dtype`. Expert biases and other small state stay float32.
         config: replaces `pretrained_config(source)`, for instance to add a balance loss.
     """
-    family, own_config, tensors = _open(source)
+    family, own_config, settings, tensors = _open(source)
+    dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
     config = config or own_config
     options: dict[str, Any] = {"implementation": implementation, "remat": remat, "axes": axes}
     options |= {"dtype": dtype, "param_dtype": dtype if param_dtype is None else param_dtype}
@@ -56,11 +60,12 @@ def load_pretrained(
     _check_tensors(source, plan, tensors)
     shardings = jax.tree.leaves(weight_shardings(state, axes))
     arrays = [
-        _read(leaf, sources, sharding, tensors, config)
+        read_array(leaf, sources, sharding, tensors, config.router)
         for (leaf, sources), sharding in zip(plan, shardings, strict=True)
     ]
     model = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), arrays))
     model.eval()
+    model.origin = Origin(settings, read_files(source, TOKENIZER_FILES), dtypes)
     return model
 
 
@@ -69,20 +74,40 @@ def pretrained_config(source: str | os.PathLike[str]) -> ModelConfig:
     return _open(source)[1]
 
 
-def _open(source: str | os.PathLike[str]) -> tuple[Family, ModelConfig, dict[str, Tensor]]:
+def _open(
+    source: str | os.PathLike[str],
+) -> tuple[Family, ModelConfig, Settings, dict[str, Tensor]]:
     path = fetch(source, "config.json") / "config.json"
     settings = read_json(path)
     try:  # Before the weights are downloaded.
         require_choice("model_type", settings.get("model_type"), FAMILIES)
         family = FAMILIES[settings["model_type"]]
-        config = family.config(settings)
+        config, block = family.config(settings), fp8_block(settings)
     except KeyError as error:
         raise InputError(f"{path}: {error} is missing") from error
     except (InputError, TypeError) as error:
         raise InputError(f"{path}: {error}") from error
     folder = fetch(source, "model*.safetensors", "model.safetensors.index.json")
-    tensors = pair_with_scales(list_tensors(folder))
-    return family, family.with_optional_parts(config, tensors), tensors
+    tensors = pair_with_scales(_without_spares(list_tensors(folder), config, settings), block)
+    return family, family.config(settings, tensors), settings, tensors
+
+
+def _without_spares(
+    tensors: dict[str, Any], config: ModelConfig, settings: Settings
+) -> dict[str, Any]:
+    """Leaves out, as transformers does, stored RoPE tables and V3's or GLM's draft layers."""
+    drafts = range(settings.get("num_nextn_predict_layers") or 0)
+    prefixes = tuple(f"model.layers.{config.num_layers + layer}." for layer in drafts)
+    if any(name.startswith(prefixes) for name in tensors):
+        logging.getLogger(__name__).warning(
+            "Leaving out the draft layers %s (num_nextn_predict_layers), which change no logit",
+            ", ".join(f"{prefix}*" for prefix in prefixes),
+        )
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not name.startswith(prefixes) and not name.endswith("rotary_emb.inv_freq")
+    }
 
 
 def _drop_tied_head(family: Family, tensors: dict[str, Tensor]) -> None:
@@ -121,52 +146,3 @@ def _check_tensors(
         if names
     ]
     require(not lines, f"the tensors of {checkpoint} do not fit its config:{''.join(lines)}")
-
-
-def _read(
-    leaf: Named,
-    sources: list[Source],
-    sharding: jax.sharding.Sharding,
-    tensors: dict[str, Tensor],
-    config: ModelConfig,
-) -> jax.Array:
-    """Reads each tensor at most once, and none of the experts that only other hosts hold."""
-    shape, dtype = leaf.leaf.shape, leaf.leaf.dtype
-
-    def ranges(index: Any) -> tuple[range, ...]:
-        return tuple(range(size)[part] for size, part in zip(shape, index, strict=True))[
-            leaf.stacked :
-        ]
-
-    indices = set(map(ranges, sharding.addressable_devices_indices_map(shape).values()))
-    blocks = {index: np.empty((len(sources), *map(len, index)), dtype) for index in indices}
-    for layer, source in enumerate(sources):
-        for expert, name in enumerate(source.tensors(leaf.shape)):
-            places = {index: block[layer] for index, block in blocks.items()}
-            if source.is_per_expert:
-                places = {i[1:]: x[i[0].index(expert)] for i, x in places.items() if expert in i[0]}
-            if places:
-                tensor = source.orient(_read_tensor(name, tensors, dtype, config), leaf.shape)
-                for index, place in places.items():
-                    place[...] = tensor[tuple(slice(part.start, part.stop) for part in index)]
-
-    def block_at(index: Any) -> np.ndarray:
-        return blocks[ranges(index)].reshape(sharding.shard_shape(shape))
-
-    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
-        # Not committed to its device, so that it can later be used on a mesh.
-        array = jax.device_put(block_at([slice(None)] * len(shape)))
-    else:
-        array = jax.make_array_from_callback(shape, sharding, block_at)
-    return array.block_until_ready()  # Frees this host copy before the next is made.
-
-
-def _read_tensor(
-    name: str, tensors: dict[str, Tensor], dtype: Any, config: ModelConfig
-) -> np.ndarray:
-    tensor = tensors[name].read()
-    if np.issubdtype(dtype, np.integer):
-        require_ids(f"tensor {name}", tensor, config.router.total_experts)
-    else:
-        require(tensor.dtype.kind not in "iu", f"tensor {name} holds integers")
-    return tensor

@@ -6,14 +6,16 @@ from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.errors import require, require_integers, require_numbers
+from moe_jax.errors import require, require_choice, require_integers, require_numbers
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.dense_attention import dense_attention
-from moe_jax.layers.basic import Linear, RMSNorm, layer_input, model_cut
+from moe_jax.layers.basic import Linear, RMSNorm, init_sink, layer_input, model_cut
+from moe_jax.layers.cache import CacheStep
 from moe_jax.layers.calling import call_layer, decode_layer
 from moe_jax.layers.rope import Rope
 from moe_jax.sharding import Axes, Cut, Layout, Shard
@@ -30,20 +32,37 @@ class AttentionConfig:
     """Tokens that a query sees, itself included; None is the whole document."""
     scale: float | None = None
     """Of the logits; None is `head_dim ** -0.5`."""
-    qk_norm: bool = False
+    rope_dim: int | None = None
+    """The leading channels of a head that turn; None is all."""
+    qk_norm: bool | Literal["all_heads"] = False
+    """Whether queries and keys are normed: each head alone, or all of them together."""
+    clip: float | None = None
+    """Bounds queries, keys and values."""
     bias: bool = False
+    """Of the query, key and value projections."""
+    output_bias: bool = False
+    sink: bool = False
+    """Whether each head has a learned logit that takes mass from the keys."""
 
     def __post_init__(self) -> None:
         require_integers(self, "num_heads", "num_kv_heads", "head_dim")
-        require(self.head_dim % 2 == 0, f"head_dim must be even for RoPE, got {self.head_dim}")
+        if self.rope_dim is not None:
+            require_integers(self, "rope_dim")
+        turning = self.rope_dim or self.head_dim
+        require(
+            turning % 2 == 0 and turning <= self.head_dim,
+            f"RoPE turns an even number of head_dim's {self.head_dim} channels, not {turning}",
+        )
+        require_choice("qk_norm", self.qk_norm, (False, True, "all_heads"))
         require(
             self.num_heads % self.num_kv_heads == 0,
             f"num_kv_heads ({self.num_kv_heads}) must divide num_heads ({self.num_heads})",
         )
         if self.window is not None:
             require_integers(self, "window")
-        if self.scale is not None:
-            require_numbers(self, "scale")
+        require_numbers(
+            self, *(name for name in ("scale", "clip") if getattr(self, name) is not None)
+        )
 
 
 class KeyValueCache(NamedTuple):
@@ -75,10 +94,13 @@ class Attention(nnx.Module):
         self.query = Linear(d_model, width, (model, heads), **init)
         self.key = Linear(d_model, kv_width, (model, kv_heads), **init)
         self.value = Linear(d_model, kv_width, (model, kv_heads), **init)
+        init["bias"] = config.output_bias
         self.output = Linear(width, d_model, (heads, model), **init)
         if config.qk_norm:
-            self.query_norm = RMSNorm(config.head_dim, eps=norm_eps, param_dtype=param_dtype)
-            self.key_norm = RMSNorm(config.head_dim, eps=norm_eps, param_dtype=param_dtype)
+            widths = (width, kv_width) if config.qk_norm == "all_heads" else (config.head_dim,) * 2
+            self.query_norm = RMSNorm(widths[0], eps=norm_eps, param_dtype=param_dtype)
+            self.key_norm = RMSNorm(widths[1], eps=norm_eps, param_dtype=param_dtype)
+        self.sink = init_sink(config.num_heads, heads, axes) if config.sink else None
 
     def __call__(
         self,
@@ -92,7 +114,7 @@ class Attention(nnx.Module):
     def on_shard(self, x: Array, shard: Shard) -> tuple[Array, None]:
         layout, documents = shard.layout, shard.gathered_documents
         x = layout.gather_tokens(shard.documents.zero_padding(x))
-        queries, *own = self._project(x, documents.position)
+        queries, *own = self._project(x, documents.position, layout)
         keys, values = (layout.context_pieces.gather(self._own_heads(kv, layout)) for kv in own)
         stop = documents.start + documents.position + documents.real
         heads = self._attend(queries, keys, values, documents.start, stop)
@@ -114,27 +136,28 @@ class Attention(nnx.Module):
     def decode_on_shard(
         self, x: Array, shard: Shard, cache: KeyValueCache
     ) -> tuple[Array, KeyValueCache]:
-        x, real = shard.rows.zero_padding(x), shard.rows.real
-        capacity = cache.keys.shape[1]
-        position = cache.length[:, None] + jnp.cumsum(real, axis=1) - real
-        queries, keys, values = self._project(x, position)
-        slots = jnp.arange(len(x))[:, None], jnp.where(real, position, capacity)
-        cache = KeyValueCache(
-            cache.length + real.sum(1, dtype=jnp.int32),
-            cache.keys.at[slots].set(keys, mode="drop"),
-            cache.values.at[slots].set(values, mode="drop"),
-        )
-        stop = jnp.where(real, jnp.minimum(position + 1, capacity), 0)
-        y = self.output(self._attend(queries, cache.keys, cache.values, jnp.zeros_like(stop), stop))
-        return jnp.where((cache.length > capacity)[:, None, None], jnp.nan, y), cache
+        step = CacheStep(cache.length, shard.rows.real, cache.keys.shape[1])
+        x = shard.rows.zero_padding(x)
+        queries, keys, values = self._project(x, step.position, shard.layout)
+        keys, values = step.write(cache.keys, keys), step.write(cache.values, values)
+        y = self.output(self._attend(queries, keys, values, *step.span))
+        return step.checked(y), KeyValueCache(step.next_length, keys, values)
 
-    def _project(self, x: Array, position: Array) -> tuple[Array, Array, Array]:
-        heads = (*x.shape[:2], -1, self.config.head_dim)
+    def _project(self, x: Array, position: Array, layout: Layout) -> tuple[Array, Array, Array]:
+        config = self.config
+        heads = (*x.shape[:2], -1, config.head_dim)
         queries, keys, values = (f(x).reshape(heads) for f in (self.query, self.key, self.value))
-        if self.config.qk_norm:
+        if config.qk_norm == "all_heads":
+            queries = _norm_over_heads(self.query_norm, queries, layout)
+            keys = _norm_over_heads(self.key_norm, keys, layout)
+        elif config.qk_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        rotate = self.config.rope.rotate_halves
-        return rotate(queries, position), rotate(keys, position), values
+        if config.clip:
+            queries, keys, values = (
+                a.clip(-config.clip, config.clip) for a in (queries, keys, values)
+            )
+        rotate, width = config.rope.rotate_halves, config.rope_dim or config.head_dim
+        return rotate(queries, position, width), rotate(keys, position, width), values
 
     def _own_heads(self, kv: Array, layout: Layout) -> Array:
         """Key heads that the mesh does not divide are on every device: picks those it reads."""
@@ -156,6 +179,17 @@ class Attention(nnx.Module):
             values,
             Span(first, stop),
             scale=self.config.scale or self.config.head_dim**-0.5,
+            sink=None if self.sink is None else self.sink[...],
             use_reference=self.implementation == "reference",
         )
         return heads.reshape(*heads.shape[:2], -1)
+
+
+def _norm_over_heads(norm: RMSNorm, x: Float[Array, "batch seq heads d"], layout: Layout) -> Array:
+    flat, gain = lax.collapse(x, 2), norm.gain[...]
+    if flat.shape[-1] == len(gain):
+        return norm(flat).reshape(x.shape)
+    squares = lax.psum(jnp.sum(flat.astype(jnp.float32) ** 2, -1, keepdims=True), layout.tensor)
+    own_gain = gain.reshape(-1, flat.shape[-1])[layout.tensor_index]
+    normed = flat * lax.rsqrt(squares / len(gain) + norm.eps) * own_gain
+    return normed.astype(x.dtype).reshape(x.shape)

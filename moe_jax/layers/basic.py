@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.errors import require
 from moe_jax.kernels.products import project
+from moe_jax.layers.adapter import Adapter
 from moe_jax.sharding import Axes, Cut, Layout, new_weight
 from moe_jax.sharding.weights import Cuts
 
@@ -30,6 +31,10 @@ def init_matrix(
     return new_weight(
         rngs.params(), shape, deviation, cuts, param_dtype=param_dtype, axes=axes, exact=exact
     )
+
+
+def init_sink(num_heads: int, cut: Cut, axes: Axes | None) -> nnx.Param:
+    return new_weight(None, (num_heads,), 0, (cut,), param_dtype=jnp.float32, axes=axes, exact=True)
 
 
 def model_cut(d_model: int) -> Cut:
@@ -84,13 +89,14 @@ class Linear(nnx.Module):
             if bias
             else None
         )
+        self.adapter: Adapter | None = nnx.data(None)
 
     def __call__(self, x: Float[Array, "*tokens d_in"]) -> Float[Array, "*tokens d_out"]:
         return self.in_float32(x).astype(x.dtype)
 
     def in_float32(self, x: Float[Array, "*tokens d_in"]) -> Float[Array, "*tokens d_out"]:
         """The result before it is rounded."""
-        return self._add_bias(project(x, self.kernel[...]))
+        return self._add_bias(self._product(x))
 
     def reduce(
         self, x: Float[Array, "batch seq own_inputs"], layout: Layout
@@ -98,8 +104,15 @@ class Linear(nnx.Module):
         """For an input that tensor parallelism splits: from gathered tokens to a device's own."""
         if not layout.tensor:
             return self(x)
-        y = layout.scatter_tokens(project(x, self.kernel[...]).astype(x.dtype))
+        y = layout.scatter_tokens(self._product(x).astype(x.dtype))
         return self._add_bias(y).astype(x.dtype)
+
+    def matrix(self) -> Float[Array, "d_in d_out"]:
+        return self.kernel[...] if self.adapter is None else self.adapter.merged(self.kernel[...])
+
+    def _product(self, x: Array) -> Array:
+        y = project(x, self.kernel[...])
+        return y if self.adapter is None else y + self.adapter(x)
 
     def _add_bias(self, y: Array) -> Array:
         return y if self.bias is None else y + self.bias[...]

@@ -18,6 +18,8 @@ class Yarn:
     beta_slow: float = 1.0
     magnitude: float = 1.0
     """Multiplies the rotated channels."""
+    truncate: bool = True
+    """Whether the ramp between fast and slow channels starts and ends at whole pairs."""
 
     def __post_init__(self) -> None:
         require_numbers(self, "factor", "beta_fast", "beta_slow", "magnitude")
@@ -25,16 +27,38 @@ class Yarn:
 
 
 @dataclasses.dataclass(frozen=True)
+class Llama3Scaling:
+    """Slows by `factor` the channels that turn fewer than `low` times in the original length,
+    leaves alone those that turn more than `high` times, and blends between."""
+
+    factor: float
+    original_length: int
+    low: float = 1.0
+    high: float = 4.0
+
+    def __post_init__(self) -> None:
+        require_numbers(self, "factor", "low", "high")
+        require_integers(self, "original_length")
+
+
+@dataclasses.dataclass(frozen=True)
 class Rope:
     theta: float = 10_000.0
     yarn: Yarn | None = None
+    llama3: Llama3Scaling | None = None
+    linear: float = 1.0
+    """Slows every channel by this factor."""
 
     def __post_init__(self) -> None:
-        require_numbers(self, "theta")
+        require_numbers(self, "theta", "linear")
 
     def frequencies(self, width: int) -> np.ndarray:
         pairs = np.arange(width // 2)
-        frequencies = float(self.theta) ** (-2 * pairs / width)
+        frequencies = float(self.theta) ** (-2 * pairs / width) / self.linear
+        if (llama3 := self.llama3) is not None:
+            turns = llama3.original_length * frequencies / (2 * math.pi)
+            kept = np.clip((turns - llama3.low) / (llama3.high - llama3.low or 1e-9), 0, 1)
+            frequencies *= kept + (1 - kept) / llama3.factor
         if (yarn := self.yarn) is None:
             return frequencies.astype(np.float32)
 
@@ -42,23 +66,26 @@ class Rope:
             wavelengths = yarn.original_length / (2 * math.pi * turns)
             return width * math.log(wavelengths) / (2 * math.log(self.theta))
 
-        low = max(math.floor(pair_turning(yarn.beta_fast)), 0)
-        high = min(math.ceil(pair_turning(yarn.beta_slow)), width - 1)
+        low, high = pair_turning(yarn.beta_fast), pair_turning(yarn.beta_slow)
+        if yarn.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, width - 1)
         slowed = np.clip((pairs - low) / (high - low or 0.001), 0, 1)
         return (frequencies * (1 - slowed + slowed / yarn.factor)).astype(np.float32)
 
     def rotate_halves(
-        self, x: Float[Array, "batch seq *heads d"], positions: Int[Array, "batch seq"]
+        self, x: Float[Array, "batch seq *heads d"], positions: Int[Array, "batch seq"], width: int
     ) -> Float[Array, "batch seq *heads d"]:
-        """Channel i is paired with channel i + d/2, as in Llama."""
-        cos, sin = self._cos_sin(positions, x.shape[-1], x.ndim)
-        a, b = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+        """The first `width` channels turn, i paired with i + width/2, as in Llama."""
+        cos, sin = self._cos_sin(positions, width, x.ndim)
+        a, b, rest = jnp.split(x, [width // 2, width], axis=-1)
+        turned = [a * cos - b * sin, b * cos + a * sin, rest]
+        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
     def rotate_tail(
         self, x: Float[Array, "batch seq *heads d"], positions: Int[Array, "batch seq"], width: int
     ) -> Float[Array, "batch seq *heads d"]:
-        """The last `width` channels turn, in adjacent pairs, as in DeepSeek-V4."""
+        """The last `width` channels turn, in adjacent pairs, as in DeepSeek's models."""
         cos, sin = self._cos_sin(positions, width, x.ndim)
         head, tail = jnp.split(x, [x.shape[-1] - width], axis=-1)
         a, b = jnp.unstack(tail.reshape(*x.shape[:-1], width // 2, 2), axis=-1)

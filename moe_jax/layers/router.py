@@ -33,6 +33,7 @@ class Router(nnx.Module):
         config: RouterConfig,
         *,
         hash_table: Int[ArrayLike, "vocab k"] | None = None,
+        logit_bias: bool = False,
         param_dtype: DTypeLike = jnp.float32,
         axes: Axes | None = None,
         rngs: nnx.Rngs,
@@ -47,6 +48,7 @@ class Router(nnx.Module):
             exact=True,
         )
         zeros = jnp.zeros(config.total_experts, jnp.float32)
+        self.logit_bias = nnx.Param(jnp.zeros_like(zeros, param_dtype)) if logit_bias else None
         self.bias = ExpertBias(zeros) if config.bias_update else None
         if hash_table is not None:
             require(config.select == "hash", f"select={config.select!r} reads no hash_table")
@@ -97,6 +99,8 @@ class Router(nnx.Module):
         config, documents, kernel = self.config, shard.documents, self.kernel[...]
         bias = None if self.bias is None else self.bias[...]
         logits = gate(x, kernel, config, documents, key, train)
+        if self.logit_bias is not None:
+            logits += self.logit_bias[...]
         return route_tokens(
             config, logits, documents, bias, token_ids, self._table, replay, kernel, key, train
         )

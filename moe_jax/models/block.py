@@ -13,6 +13,7 @@ from moe_jax.kernels.experts import SwiGLU
 from moe_jax.layers.attention import Attention, AttentionConfig
 from moe_jax.layers.basic import RMSNorm
 from moe_jax.layers.compressed import CompressedSparseAttention, IndexerStats
+from moe_jax.layers.latent import LatentAttention, LatentAttentionConfig
 from moe_jax.layers.mlp import MLP
 from moe_jax.layers.moe import MoE
 from moe_jax.layers.residual import HyperConnection, Residual
@@ -68,13 +69,9 @@ class Block(nnx.Module):
 
         # Only the experts have Pallas kernels; attention then takes its default.
         for_attention = implementation if implementation in ("reference", "xla") else None
-        grouped = isinstance(spec.attention, AttentionConfig)
-        attention: Any = Attention if grouped else CompressedSparseAttention
-        self.attention = attention(
-            d_model, spec.attention, norm_eps=eps, implementation=for_attention, **init
-        )
+        self.attention = _attention(config, spec, implementation=for_attention, **init)
 
-        activation = SwiGLU(config.swiglu_limit)
+        activation = SwiGLU(config.swiglu_limit, config.swiglu_alpha, config.swiglu_offset)
         self.ffn: MLP | MoE
         if spec.router is None:
             self.ffn = MLP(d_model, config.d_dense or 0, activation=activation, **init)
@@ -82,9 +79,12 @@ class Block(nnx.Module):
             hashed = spec.router.select == "hash"
             self.ffn = MoE(
                 d_model,
-                config.d_expert,
+                config.d_expert or 0,
                 spec.router,
                 shared_experts=config.shared_experts,
+                d_shared=config.d_shared,
+                shared_gate=config.shared_gate,
+                biases=config.moe_biases,
                 activation=activation,
                 hash_table=default_hash_table(config.vocab_size, spec.router) if hashed else None,
                 implementation=implementation,
@@ -121,8 +121,17 @@ class Block(nnx.Module):
                 y = self.ffn(h, tokens.shard.layout)
             else:
                 y, stats = self.ffn.on_shard(h, tokens.shard, token_ids=tokens.ids, **options)
-                if stats.config != (router := self.config.router):  # So that hash layers stack.
+                if (router := self.config.router) and stats.config != router:  # Hash layers stack.
                     stats = dataclasses.replace(
                         stats, config=router, quantiles=no_quantiles(router)
                     )
             return write(y * self.config.residual_scale), stats
+
+
+def _attention(config: ModelConfig, spec: LayerSpec, **options: Any) -> Any:
+    if isinstance(spec.attention, LatentAttentionConfig):
+        return LatentAttention(config.d_model, spec.attention, **options)
+    kind: Any = (
+        Attention if isinstance(spec.attention, AttentionConfig) else CompressedSparseAttention
+    )
+    return kind(config.d_model, spec.attention, norm_eps=config.norm_eps, **options)

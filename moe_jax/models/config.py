@@ -1,19 +1,22 @@
 """A decoder's architecture."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moe_jax.errors import require, require_integers, require_numbers
 from moe_jax.layers.attention import AttentionConfig
 from moe_jax.layers.compressed.config import CompressedAttentionConfig, Kind
+from moe_jax.layers.latent import LatentAttentionConfig
 from moe_jax.layers.residual import HyperConfig
 from moe_jax.routing import RouterConfig
+
+AnyAttention = AttentionConfig | LatentAttentionConfig | CompressedAttentionConfig
 
 
 class LayerSpec(NamedTuple):
     """What may differ from layer to layer."""
 
-    attention: AttentionConfig | CompressedAttentionConfig
+    attention: AnyAttention
     router: RouterConfig | None
     """None in a dense layer."""
 
@@ -24,21 +27,29 @@ class ModelConfig:
     d_model: int
     num_layers: int
 
-    attention: AttentionConfig | CompressedAttentionConfig
+    attention: AnyAttention
+    full_layers: tuple[int, ...] = ()
+    """Layers of grouped-query attention that see past its `window`."""
     attention_prefix: tuple[Kind, ...] = ()
     """The kinds of compressed attention in the first layers."""
     attention_cycle: tuple[Kind, ...] = ()
     """Those of the other layers, repeated. Empty: all are of `attention.kind`."""
 
-    router: RouterConfig
-    d_expert: int
+    router: RouterConfig | None = None
+    """None makes every layer dense."""
+    d_expert: int | None = None
     shared_experts: int = 0
+    d_shared: int | None = None
+    shared_gate: bool = False
+    moe_biases: bool = False
     hash_layers: int = 0
     """This many first layers route by token id."""
     dense_layers: tuple[int, ...] = ()
     """Layers with an MLP of width `d_dense` in place of experts."""
     d_dense: int | None = None
     swiglu_limit: float | None = None
+    swiglu_alpha: float = 1.0
+    swiglu_offset: float = 0.0
 
     hyper_connections: HyperConfig | None = None
     mtp: bool = False
@@ -52,19 +63,27 @@ class ModelConfig:
     logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
-        for name in ("attention_prefix", "attention_cycle", "dense_layers"):
+        for name in ("attention_prefix", "attention_cycle", "dense_layers", "full_layers"):
             object.__setattr__(self, name, tuple(getattr(self, name)))  # Lists cannot be hashed.
-        require_integers(self, "vocab_size", "d_model", "num_layers", "d_expert")
+        require_integers(self, "vocab_size", "d_model", "num_layers")
+        if self.router is not None:
+            require_integers(self, "d_expert")
         require_integers(self, "shared_experts", "hash_layers", at_least=0)
         require_numbers(self, "norm_eps", "embedding_scale", "residual_scale", "logit_scale")
-        require_numbers(self, "mtp_loss", zero=True)
+        require_numbers(self, "swiglu_alpha")
+        require_numbers(self, "mtp_loss", "swiglu_offset", zero=True)
         if self.swiglu_limit is not None:
             require_numbers(self, "swiglu_limit")
-        if self.dense_layers:
+        if self.dense_layers or self.router is None:
             require_integers(self, "d_dense")
+        for name in ("dense_layers", "full_layers"):
+            require(
+                all(0 <= layer < self.num_layers for layer in getattr(self, name)),
+                f"{name} {getattr(self, name)} must lie in [0, {self.num_layers})",
+            )
         require(
-            all(0 <= layer < self.num_layers for layer in self.dense_layers),
-            f"dense_layers {self.dense_layers} must lie in [0, {self.num_layers})",
+            not self.full_layers or self.attention.kind == "grouped",
+            "full_layers needs grouped-query attention",
         )
         require(
             self.is_compressed or not (self.attention_prefix or self.attention_cycle),
@@ -84,20 +103,22 @@ class ModelConfig:
         cycle = self.attention_cycle or (self.attention.kind,)
         kinds = (*self.attention_prefix, *cycle * self.num_layers)
         return tuple(
-            LayerSpec(self._attention_of(kinds[layer]), self._router_of(layer))
+            LayerSpec(self._attention_of(layer, kinds[layer]), self._router_of(layer))
             for layer in range(self.num_layers)
         )
 
     def mtp_spec(self) -> LayerSpec:
-        return LayerSpec(self._attention_of("window"), self.router)
+        return LayerSpec(self._attention_of(self.num_layers, "window"), self.router)
 
-    def _attention_of(self, kind: str) -> AttentionConfig | CompressedAttentionConfig:
-        if isinstance(self.attention, AttentionConfig):
-            return self.attention
-        return dataclasses.replace(self.attention, kind=kind)  # type: ignore[arg-type]
+    def _attention_of(self, layer: int, kind: Any) -> AnyAttention:
+        if isinstance(self.attention, CompressedAttentionConfig):
+            return dataclasses.replace(self.attention, kind=kind)
+        if isinstance(self.attention, AttentionConfig) and layer in self.full_layers:
+            return dataclasses.replace(self.attention, window=None)
+        return self.attention
 
     def _router_of(self, layer: int) -> RouterConfig | None:
-        if layer in self.dense_layers:
+        if self.router is None or layer in self.dense_layers:
             return None
         if layer < self.hash_layers:
             return dataclasses.replace(self.router, select="hash", bias_update=None)

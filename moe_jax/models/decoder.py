@@ -57,6 +57,9 @@ class Decoder(nnx.Module):
     ) -> None:
         check_implementation(implementation)
         self.config, self.dtype, self.axes = config, jnp.dtype(dtype), axes
+        self.implementation = implementation
+        self.origin: Any = None
+        """What `load_pretrained` found beside the weights, for `save_pretrained`."""
         init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes}
 
         def table() -> nnx.Param:

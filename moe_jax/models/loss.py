@@ -127,7 +127,7 @@ def _lm_loss(model: Decoder, tokens: Tokens, loss_mask: Any, totals: Totals | No
 
 def _count_totals(model: Decoder, tokens: Tokens, loss_mask: Any) -> Results:
     totals, router = _plain_totals(model, tokens, loss_mask), model.config.router
-    if router.has_balance_loss and router.loss_scope in ("batch", "all_layers"):
+    if router and router.has_balance_loss and router.loss_scope in ("batch", "all_layers"):
         # Only the counts are used, so the compiler drops the head.
         stats = _lm_loss(model, tokens, loss_mask, None).shared[1].router
         totals = totals._replace(router=stats and lax.stop_gradient(stats.totals))
@@ -142,7 +142,7 @@ def _plain_totals(model: Decoder, tokens: Tokens, loss_mask: Any) -> Totals:
 
     own = count(tokens)
     layers = [own for spec in model.config.layer_specs() if spec.router]
-    if model.config.trains_mtp:
+    if model.config.trains_mtp and model.config.router:
         layers.append(count(_shifted(tokens)))
     of_rows = Totals(
         tokens=own[0],

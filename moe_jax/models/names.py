@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import NamedSharding, Sharding
 
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.stack import find_period
@@ -19,6 +20,12 @@ class Named(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         """Of each named array."""
         return self.leaf.shape[self.stacked :]
+
+    def of_layer(self, sharding: Sharding) -> Sharding:
+        """Each named array's sharding, given the leaf's."""
+        if self.stacked and isinstance(sharding, NamedSharding):
+            return sharding.update(spec=jax.P(*sharding.spec[1:]))
+        return sharding
 
 
 def named_leaves(tree: Any, config: ModelConfig) -> Iterator[Named]:

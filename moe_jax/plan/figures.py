@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
@@ -16,7 +17,8 @@ from moe_jax.sharding.weights import weight_specs
 from moe_jax.train.config import RunConfig
 from moe_jax.train.corpus import Batch
 from moe_jax.train.hosts import batch_spec
-from moe_jax.train.models import abstract_model, count_parameters, parameters_per_device
+from moe_jax.train.models import abstract_model, bytes_per_device, count_parameters
+from moe_jax.train.optimizer import trainable
 from moe_jax.train.step import abstract_state, make_step
 
 
@@ -26,7 +28,8 @@ class Plan(NamedTuple):
     parameters: int
     active_parameters: int
     weights: int
-    """The gradients are as large, and the optimizer's state twice."""
+    gradients: int
+    optimizer: int
     activations: int
     """An estimate of all else: saved activations, gathered weights and exchange buffers."""
     flops: float
@@ -35,7 +38,7 @@ class Plan(NamedTuple):
 
     @property
     def memory(self) -> int:
-        return 4 * self.weights + self.activations
+        return self.weights + self.gradients + self.optimizer + self.activations
 
 
 def make_plan(config: RunConfig, chip: Chip) -> Plan:
@@ -46,16 +49,19 @@ def make_plan(config: RunConfig, chip: Chip) -> Plan:
     auto = (AxisType.Auto,) * len(sizes)
     mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), auto, abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh):
-        model, traced = trace_step(config, mesh)
+        (model, optimizer), traced = trace_step(config, mesh)
         traced.lower(lowering_platforms=(chip.platform,))
-        weights = 4 * parameters_per_device(model)
+        parts = model, nnx.state(model, trainable(train)), optimizer
+        weights, gradients, optimizer = map(bytes_per_device, parts)
     program, _ = dce_jaxpr(traced.jaxpr.jaxpr, [True] * len(traced.jaxpr.out_avals))
     # The peak holds one micro-batch's gradients. With several, their sum stands beside it.
-    beyond_gradients = peak_bytes(program) - weights * (train.accumulation == 1)
+    beyond_gradients = peak_bytes(program) - gradients * (train.accumulation == 1)
     return Plan(
         parameters=count_parameters(model),
         active_parameters=active_parameters(model),
         weights=weights,
+        gradients=gradients,
+        optimizer=optimizer,
         activations=max(beyond_gradients, 0),
         flops=flops_per_token(model, train.seq_len) * train.batch_size * train.seq_len,
         collectives=collectives(program, sizes),
@@ -71,7 +77,7 @@ def compiled_memory(config: RunConfig) -> int:
 
 
 def trace_step(config: RunConfig, mesh: Any) -> tuple[Any, jax.stages.Traced]:
-    """The abstract model and the trainer's own step, under the current mesh."""
+    """The abstract state and the trainer's own step, under the current mesh."""
     train = config.train
     state = abstract_state(abstract_model(config), train)
 
@@ -81,4 +87,5 @@ def trace_step(config: RunConfig, mesh: Any) -> tuple[Any, jax.stages.Traced]:
     state = jax.tree.map(placed, state, weight_specs(state, Layout.of(None)))
     ids = jax.ShapeDtypeStruct((train.batch_size, train.seq_len), np.int32)
     rows: Any = placed(ids, batch_spec(train.batch_size))
-    return state.model, make_step(train).trace(state, Batch(rows, rows), np.int32(0))
+    mask: Any = rows.update(dtype=bool)
+    return state, make_step(train).trace(state, Batch(rows, rows, mask), np.int32(0))

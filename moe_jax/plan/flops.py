@@ -3,8 +3,9 @@
 import numpy as np
 from flax import nnx
 
-from moe_jax.layers.attention import AttentionConfig
 from moe_jax.layers.compressed import CompressedAttentionConfig
+from moe_jax.layers.latent import LatentAttentionConfig
+from moe_jax.models.config import AnyAttention
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import named_leaves
 
@@ -15,7 +16,8 @@ def active_parameters(model: Decoder) -> int:
     for leaf in named_leaves(nnx.state(model, nnx.Param), config):
         name = leaf.names[0]
         if name != "embedding" and name != "head" and (config.trains_mtp or "mtp." not in name):
-            share = config.router.top_k / config.router.total_experts if ".experts." in name else 1
+            router = config.router if ".experts." in name else None
+            share = router.top_k / router.total_experts if router else 1
             total += leaf.leaf.size * share
     return round(total) + (1 + config.trains_mtp) * config.vocab_size * config.d_model
 
@@ -28,7 +30,10 @@ def flops_per_token(model: Decoder, seq_len: int) -> float:
     return 6 * active_parameters(model) + sum(_attention(spec.attention, seen) for spec in specs)
 
 
-def _attention(config: AttentionConfig | CompressedAttentionConfig, seen: np.ndarray) -> float:
+def _attention(config: AnyAttention, seen: np.ndarray) -> float:
+    if isinstance(config, LatentAttentionConfig):
+        width = config.head_dim + config.rope_dim + config.value_dim
+        return 6 * config.num_heads * width * seen.mean()
     keys, selection = np.minimum(seen, config.window or len(seen)), 0.0
     if isinstance(config, CompressedAttentionConfig) and config.kind != "window":
         entries, indexer = seen // config.ratio, config.indexer

@@ -13,12 +13,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.common import round_up
-from moe_jax.kernels.experts import ExpertMatrices
+from moe_jax.kernels.experts import ExpertExtras, ExpertMatrices
 from moe_jax.sharding.layout import Layout, Names
 from moe_jax.sharding.rounds import in_rounds
 
+Own = tuple[ExpertMatrices, ExpertExtras]
+"""A device's experts, or its part of their width."""
 Apply = Callable[..., Array]
-"""From tokens, their experts, their weights and a device's matrices to the weighted sums."""
+"""From tokens, their experts, their weights and `Own` to the weighted sums."""
 
 SLAB_SLACK = 1.5
 """A slab's rows, over those that even routing would send from one device to another."""
@@ -31,55 +33,59 @@ def exchange_experts(
     x: Float[Array, "tokens d_model"],
     experts: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
-    matrices: ExpertMatrices,
+    own: Own,
     layout: Layout,
 ) -> Float[Array, "tokens d_model"]:
-    """`apply` as if `matrices`, this device's part, were all the experts at their full width."""
+    """`apply` as if `own` were all the experts at their full width."""
     widths = tuple(name for name in layout.tensor if name not in layout.expert)
+    matrices, extras = own
+    if widths and extras.bias is not None:  # The devices' outputs get added up.
+        down = jnp.where(lax.axis_index(widths) == 0, extras.bias.down, 0)
+        own = matrices, extras._replace(bias=extras.bias._replace(down=down))
     if layout.expert:
         share = experts.size * layout.size(widths)
         apply = partial(_own_experts, apply, layout.expert, WORK_SLACK * share)
     # On a small mesh nearly every token visits nearly every device anyway.
     if layout.size(layout.expert) <= 2 * experts.shape[1]:
-        return _all_gather(apply, layout.expert + widths, x, experts, weights, matrices)
-    return _all_to_all(partial(_all_gather, apply, widths), layout, x, experts, weights, matrices)
+        return _all_gather(apply, layout.expert + widths, x, experts, weights, own)
+    return _all_to_all(partial(_all_gather, apply, widths), layout, x, experts, weights, own)
 
 
 def _all_gather(
-    apply: Apply, axes: Names, x: Array, experts: Array, weights: Array, matrices: ExpertMatrices
+    apply: Apply, axes: Names, x: Array, experts: Array, weights: Array, own: Own
 ) -> Array:
     if not axes:
-        return apply(x, experts, weights, matrices)
+        return apply(x, experts, weights, own)
     # [tokens, ...] -> [devices * tokens, ...] -> [tokens, d_model]
     x, experts, weights = lax.all_gather((x, experts, weights), axes, tiled=True)
-    return lax.psum_scatter(apply(x, experts, weights, matrices), axes, tiled=True)
+    return lax.psum_scatter(apply(x, experts, weights, own), axes, tiled=True)
 
 
 def _all_to_all(
-    apply: Apply, layout: Layout, x: Array, experts: Array, weights: Array, matrices: ExpertMatrices
+    apply: Apply, layout: Layout, x: Array, experts: Array, weights: Array, own: Own
 ) -> Array:
     """Each round moves a slab of rows between every pair of devices. Skew adds rounds."""
-    devices, own = layout.size(layout.expert), len(matrices.gate)
-    slab = slab_rows(len(x), experts.shape[1], devices, own)
-    device = jnp.where(experts >= 0, experts // own, devices)
+    devices, per_device = layout.size(layout.expert), len(own[0].gate)
+    slab = slab_rows(len(x), experts.shape[1], devices, per_device)
+    device = jnp.where(experts >= 0, experts // per_device, devices)
     place, longest = _queue(device, devices)
 
     def swap(slabs: Any) -> Any:
         # [destination * slab, ...] <-> [source * slab, ...]
         return lax.all_to_all(slabs, layout.expert, 0, 0, tiled=True)
 
-    def run(index: Array, plan: Any, x: Array, weights: Array, matrices: ExpertMatrices) -> Array:
+    def run(index: Array, plan: Any, x: Array, weights: Array, own: Own) -> Array:
         experts, device, place = plan
         place, rows = place - index * slab, devices * slab
         row = jnp.where((place >= 0) & (place < slab), device * slab + place, rows)
         token = jnp.full(rows, len(x)).at[row].set(jnp.arange(len(x))[:, None], mode="drop")
         arrived = swap((_take(x, token), _take(experts, token, -1), _take(weights, token)))
-        returned = swap(apply(*arrived, matrices))
+        returned = swap(apply(*arrived, own))
         return _take(returned, row).sum(1, dtype=jnp.float32)
 
     # Over every axis: a device that left the loop early would block a collective in it.
     rounds = -(-lax.pmax(longest, layout.axes) // slab)
-    return in_rounds(run, rounds, (experts, device, place), (x, weights, matrices)).astype(x.dtype)
+    return in_rounds(run, rounds, (experts, device, place), (x, weights, own)).astype(x.dtype)
 
 
 def slab_rows(tokens: int, top_k: int, devices: int, own_experts: int) -> int:
@@ -107,28 +113,28 @@ def _own_experts(
     x: Array,
     experts: Array,
     weights: Array,
-    matrices: ExpertMatrices,
+    own: Own,
 ) -> Array:
     """The part of the sums that this device's experts give, `room` assignments at a time.
 
     Most choices of the tokens that arrive are other devices', and buffers would hold them too.
     """
-    own, (tokens, k) = len(matrices.gate), experts.shape
-    experts -= lax.axis_index(axes) * own
+    count, (tokens, k) = len(own[0].gate), experts.shape
+    experts -= lax.axis_index(axes) * count
     if 2 * room > experts.size:
-        return apply(x, experts, weights, matrices)
-    is_own = ((experts >= 0) & (experts < own)).ravel()
+        return apply(x, experts, weights, own)
+    is_own = ((experts >= 0) & (experts < count)).ravel()
     (queue,) = jnp.nonzero(is_own, size=round_up(experts.size, room), fill_value=experts.size)
 
-    def run(index: Array, plan: Any, x: Array, weights: Array, matrices: ExpertMatrices) -> Array:
+    def run(index: Array, plan: Any, x: Array, weights: Array, own: Own) -> Array:
         experts, queue = plan
         chosen = lax.dynamic_slice_in_dim(queue, index * room, room)
         choices = _take(experts.reshape(-1, 1), chosen, -1), _take(weights.reshape(-1, 1), chosen)
-        rows = apply(_take(x, chosen // k), *choices, matrices).astype(jnp.float32)
+        rows = apply(_take(x, chosen // k), *choices, own).astype(jnp.float32)
         return jnp.zeros((tokens, x.shape[1]), jnp.float32).at[chosen // k].add(rows, mode="drop")
 
     rounds = -(-is_own.sum() // room)
-    return in_rounds(run, rounds, (experts, queue), (x, weights, matrices)).astype(x.dtype)
+    return in_rounds(run, rounds, (experts, queue), (x, weights, own)).astype(x.dtype)
 
 
 def _take(source: Array, rows: Array, empty: int = 0) -> Array:

@@ -42,15 +42,14 @@ def new_weight(
     param_dtype: DTypeLike,
     axes: Axes | None,
     exact: bool = False,
+    kind: type[nnx.Param] = nnx.Param,
 ) -> nnx.Param:
     """Normal; or zero, without a key. On a mesh each device draws its part of the same values.
 
     An `exact` weight is gathered as it is stored, not in the dtype of the computation.
     """
     spec = _spec(cuts, len(shape), Layout.of(axes))
-    return nnx.Param(
-        _draw(key, shape, deviation, jnp.dtype(param_dtype), spec), cuts=cuts, exact=exact
-    )
+    return kind(_draw(key, shape, deviation, jnp.dtype(param_dtype), spec), cuts=cuts, exact=exact)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4))

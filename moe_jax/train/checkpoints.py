@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
-from jax.sharding import NamedSharding, Sharding
 
 from moe_jax.errors import InputError
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.names import Named, named_leaves
+from moe_jax.models.names import named_leaves
 from moe_jax.sharding import weight_shardings
 
 
@@ -47,9 +46,7 @@ class Checkpoints:
         leaves = list(named_leaves(like, self.config))
         shardings = jax.tree.leaves(weight_shardings(like))
         wanted = {
-            array: jax.ShapeDtypeStruct(
-                leaf.shape, leaf.leaf.dtype, sharding=_of_layer(leaf, whole)
-            )
+            array: jax.ShapeDtypeStruct(leaf.shape, leaf.leaf.dtype, sharding=leaf.of_layer(whole))
             for leaf, whole in zip(leaves, shardings, strict=True)
             for array in leaf.names
         }
@@ -73,15 +70,9 @@ class Checkpoints:
             if not leaf.stacked:
                 arrays[leaf.names[0]] = leaf.leaf
                 continue
-            sharding = _of_layer(leaf, leaf.leaf.sharding)
+            sharding = leaf.of_layer(leaf.leaf.sharding)
             take = jax.jit(operator.getitem, out_shardings=sharding)
             on_host = sharding.with_memory_kind("pinned_host")
             for layer, name in enumerate(leaf.names):
                 arrays[name] = jax.device_put(take(leaf.leaf, layer), on_host).block_until_ready()
         return arrays
-
-
-def _of_layer(leaf: Named, sharding: Sharding) -> Sharding:
-    if leaf.stacked and isinstance(sharding, NamedSharding):
-        return sharding.update(spec=jax.P(*sharding.spec[1:]))
-    return sharding

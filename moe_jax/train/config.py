@@ -6,7 +6,9 @@ from typing import Literal
 
 from moe_jax.errors import require, require_integers, require_numbers
 from moe_jax.kernels.common import Implementation
+from moe_jax.layers.lora import LoRAConfig
 from moe_jax.models.config import ModelConfig
+from moe_jax.models.upcycle import upcycled_config
 from moe_jax.sharding import Axes
 from moe_jax.sharding.mesh import ROLES
 
@@ -17,6 +19,8 @@ class DataConfig:
     """A file or a folder. None is the source of Python's standard library."""
     tokenizer: str | None = None
     """A folder, a tokenizer.json, a hub id or "bytes". None: the pretrained model's, or bytes."""
+    chat_template: str | None = None
+    """A Jinja file that replaces the tokenizer's own template."""
     text_key: str = "text"
     held_out: float = 0.05
     """The share at the end of the corpus that is kept for evaluation."""
@@ -37,6 +41,12 @@ class TrainConfig:
     accumulation: int = 1
     seed: int = 0
 
+    lora: LoRAConfig | None = None
+    """Train only low-rank adapters."""
+    freeze_router: bool = False
+    """Keep the routers' matrices and expert biases as they are."""
+
+    optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: float
     warmup: float = 0.05
     """The share of the steps over which the rate rises."""
@@ -48,7 +58,7 @@ class TrainConfig:
     clip_norm: float = 1.0
 
     dtype: Literal["float32", "bfloat16"] = "float32"
-    """Of the computation. Weights and optimizer state are always float32."""
+    """Of the computation. Trained weights and optimizer state are always float32."""
     remat: bool = True
     implementation: Implementation | None = None
 
@@ -113,3 +123,14 @@ class RunConfig:
     mesh: MeshConfig = MeshConfig()
     pretrained: str | None = None
     """The key `model.pretrained`: the checkpoint that training starts from."""
+    upcycled: bool = False
+    """From the key `model.upcycle`: that checkpoint is dense, and its MLPs become experts."""
+
+    def __post_init__(self) -> None:
+        require(self.pretrained or not self.train.lora, "train.lora needs model.pretrained")
+        if self.upcycled and self.model.router:
+            dense = dataclasses.replace(self.model, router=None)
+            require(
+                upcycled_config(dense, self.model.router) == self.model,
+                "with model.upcycle, each expert is a copy of the MLP: leave d_expert as it is",
+            )

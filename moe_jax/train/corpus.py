@@ -1,59 +1,88 @@
-"""A tokenized corpus, and the packed batches cut from it."""
+"""A tokenized corpus, mapped from disk, and the packed batches cut from it."""
 
 import dataclasses
 import functools
-import hashlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, UInt8
 
-from moe_jax.errors import require
+from moe_jax.errors import InputError, require
+from moe_jax.hf.files import read_json
 from moe_jax.train.config import DataConfig
-from moe_jax.train.texts import find_files, read_documents
-from moe_jax.train.tokenizer import Tokenizer
+
+TOKENS, FLAGS, RECORD = "tokens.bin", "flags.bin", "corpus.json"
+STARTS_DOCUMENT, UNSCORED = 1, 2
 
 
 class Batch(NamedTuple):
     tokens: Int[np.ndarray, "batch seq"]
     segment_ids: Int[np.ndarray, "batch seq"]
+    loss_mask: Bool[np.ndarray, "batch seq"] | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+class CorpusRecord(NamedTuple):
+    dtype: str
+    largest_id: int
+    largest_id_in: str
+    has_conversations: bool
+    fingerprint: str
+    """Of the tokens and their flags."""
+    source: str
+    """Of the files and the tokenizer that gave them."""
+    tokenizer: str
+
+    @classmethod
+    def read(cls, folder: Path) -> "CorpusRecord":
+        try:
+            return cls(**read_json(folder / RECORD))
+        except TypeError as error:
+            raise InputError(f"{folder / RECORD} does not describe a corpus") from error
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Corpus:
     """All documents end to end."""
 
     tokens: Int[np.ndarray, " tokens"]
-    starts_document: Bool[np.ndarray, " tokens"]
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.tokens.data)
-        digest.update(self.starts_document.data)
-        return digest.hexdigest()
-
-    def save(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
-        np.save(folder / "tokens.npy", self.tokens)
-        np.save(folder / "starts.npy", self.starts_document)
+    flags: UInt8[np.ndarray, " tokens"]
+    keeps_documents_whole: bool = False
+    """An answer is of no use without its question, so rows of chat data end with a conversation."""
 
     @classmethod
     def mapped(cls, folder: Path) -> "Corpus":
-        """A saved corpus, of which only the rows that are asked for get read."""
-        return cls(*(np.load(folder / f"{name}.npy", "r") for name in ("tokens", "starts")))
+        """Only the rows that are asked for get read."""
+        record, sizes = (
+            CorpusRecord.read(folder),
+            [(folder / f).stat().st_size for f in (TOKENS, FLAGS)],
+        )
+        require(
+            0 < sizes[0] == sizes[1] * np.dtype(record.dtype).itemsize, f"{folder} is cut short"
+        )
+        tokens = np.memmap(folder / TOKENS, record.dtype, "r")
+        return cls(tokens, np.memmap(folder / FLAGS, np.uint8, "r"), record.has_conversations)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
 
     def split(self, config: DataConfig) -> tuple["Corpus", "Corpus | None"]:
         """The training part, and the held-out end."""
         if not config.held_out:
             return self, None
         cut = len(self) - min(max(int(len(self) * config.held_out), 2), config.max_held_out_tokens)
-        require(cut >= 2, f"{config.path} has {len(self)} tokens: too few to hold some out")
-        parts = slice(cut), slice(cut, None)
-        train, held_out = (Corpus(self.tokens[p], self.starts_document[p]) for p in parts)
+        if self.keeps_documents_whole:
+            cut = self._last_start(max(cut - config.max_held_out_tokens, 0), cut, default=cut)
+        require(
+            cut >= 2,
+            f"{config.path} has {len(self)} tokens: too few to hold some out; set data.held_out=0",
+        )
+        train, held_out = (
+            dataclasses.replace(self, tokens=self.tokens[part], flags=self.flags[part])
+            for part in (slice(cut), slice(cut, None))
+        )
         return train, held_out
 
     def shuffled_batch(
@@ -61,51 +90,58 @@ class Corpus:
     ) -> Batch:
         """`part` of a step's rows: a function of the step alone, so a resumed run sees the same.
 
-        Each epoch cuts the corpus, as a ring, at a new offset, and shuffles the rows.
+        Each epoch shuffles the rows. It cuts plain text, as a ring, at a new offset.
         """
-        rows_per_epoch = -(-len(self) // length)
-        starts = []
+        whole = _packed_rows(self, length) if self.keeps_documents_whole else None
+        rows_per_epoch = -(-len(self) // length) if whole is None else len(whole)
+        bounds = []
         for row in range(step * rows, (step + 1) * rows)[part]:
             epoch, place = divmod(row, rows_per_epoch)
-            starts.append(_row_starts(seed, epoch, rows_per_epoch, length)[place])
-        return self._batch((np.array(starts)[:, None] + np.arange(length)) % len(self))
+            offset, order = _shuffle(seed, epoch, rows_per_epoch, length)
+            start = offset + length * order[place]
+            bounds.append((start, start + length) if whole is None else whole[order[place]])
+        return self._batch(np.array(bounds), length)
 
     def batches_in_order(self, rows: int, length: int, limit: int | None = None) -> Iterator[Batch]:
         """Consecutive rows, at most `limit` of them. The last batch ends in padding."""
-        stop = len(self) if limit is None else min(len(self), limit * length)
-        rows = min(rows, -(-stop // length))
-        for start in range(0, stop, rows * length):
-            index = start + np.arange(rows * length).reshape(rows, length)
-            tokens, segment_ids = self._batch(np.minimum(index, stop - 1))
-            yield Batch(tokens, segment_ids * (index < stop))
+        if self.keeps_documents_whole:
+            bounds = _packed_rows(self, length)[:limit]
+        else:
+            bounds = (np.arange(0, len(self), length)[:limit, None] + [0, length]).clip(
+                max=len(self)
+            )
+        rows = min(rows, len(bounds))
+        for first in range(0, len(bounds), rows):
+            own = bounds[first : first + rows]
+            yield self._batch(np.pad(own, ((0, rows - len(own)), (0, 0))), length)
 
-    def _batch(self, index: np.ndarray) -> Batch:
-        segment_ids = 1 + np.cumsum(self.starts_document[index], axis=1, dtype=np.int32)
-        return Batch(self.tokens[index].astype(np.int32), segment_ids)
+    def _batch(self, bounds: Int[np.ndarray, "rows 2"], length: int) -> Batch:
+        index = bounds[:, :1] + np.arange(length)
+        real, flags = index < bounds[:, 1:], np.asarray(self.flags[index % len(self)])
+        segment_ids = 1 + np.cumsum(flags & STARTS_DOCUMENT, axis=1, dtype=np.int32)
+        tokens = np.asarray(self.tokens[index % len(self)], np.int32)
+        return Batch(tokens * real, segment_ids * real, flags & UNSCORED == 0)
+
+    def _last_start(self, first: int, last: int, default: int) -> int:
+        starts = np.flatnonzero(self.flags[first : last + 1] & STARTS_DOCUMENT)
+        return first + int(starts[-1]) if starts.size else default
 
 
 @functools.lru_cache(maxsize=2)
-def _row_starts(seed: int, epoch: int, rows: int, length: int) -> np.ndarray:
+def _shuffle(seed: int, epoch: int, rows: int, length: int) -> tuple[int, np.ndarray]:
     # NumPy promises that this generator's stream never changes between releases.
     random = np.random.RandomState([seed, epoch])
-    return random.randint(length) + length * random.permutation(rows)
+    return random.randint(length), random.permutation(rows)
 
 
-def load_corpus(config: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Corpus:
-    documents = []
-    for file in find_files(config.path):
-        encoded = tokenizer.encode_documents(read_documents(file, config.text_key))
-        largest = max(ids.max(initial=0) for ids in encoded)
-        require(
-            largest < vocab_size,
-            f"{file} has token id {largest}, outside the model's vocabulary of {vocab_size}",
+@functools.lru_cache(maxsize=2)
+def _packed_rows(corpus: Corpus, length: int) -> Int[np.ndarray, "rows 2"]:
+    """Each row takes the next documents that fit. One longer than a row goes on in the next."""
+    cuts = [0]
+    while cuts[-1] + length < len(corpus):
+        cuts.append(corpus._last_start(cuts[-1] + 1, cuts[-1] + length, default=cuts[-1] + length))
+    if inside := np.count_nonzero(corpus.flags[cuts[1:]] & STARTS_DOCUMENT == 0):
+        logging.getLogger(__name__).warning(
+            "%d rows start inside a conversation longer than train.seq_len=%d", inside, length
         )
-        documents += [ids for ids in encoded if len(ids)]
-    require(
-        any(len(ids) > 1 for ids in documents),
-        f"{config.path} has nothing to predict: no document is longer than one token",
-    )
-    tokens, lengths = np.concatenate(documents), np.array([len(ids) for ids in documents])
-    starts_document = np.zeros(len(tokens), bool)
-    starts_document[np.cumsum(lengths) - lengths] = True
-    return Corpus(tokens, starts_document)
+    return np.stack([cuts, [*cuts[1:], len(corpus)]], axis=1)

@@ -34,9 +34,14 @@ def evaluate(model: Decoder, batches: Iterable[Batch]) -> Evaluation:
     model.set_attributes(measure_capture=True, raise_if_not_found=False)
     sums, targets, indexer = [], [], None
     for batch in batches:
-        logprobs, is_target, stats = replicated(score_tokens(model, *batch))
-        sums.append(-np.asarray(logprobs).sum(1, dtype=np.float64))
-        targets.append(np.asarray(is_target).sum(1))
+        logprobs, is_target, stats = replicated(
+            score_tokens(model, batch.tokens, batch.segment_ids)
+        )
+        scored = np.asarray(is_target) & (
+            True if batch.loss_mask is None else batch.loss_mask[:, 1:]
+        )
+        sums.append(-np.asarray(logprobs).sum(1, dtype=np.float64, where=scored))
+        targets.append(scored.sum(1))
         if stats.indexer is not None:
             indexer = stats.indexer if indexer is None else indexer + stats.indexer
     captured = float(indexer.captured) if indexer and indexer.choosing_tokens.any() else None

@@ -97,7 +97,7 @@ def global_batch(read_rows: Callable[[slice], Batch], shape: tuple[int, int]) ->
     read = functools.cache(lambda start, stop: read_rows(slice(start, stop)))
 
     def assemble(field: int) -> Any:
-        def rows_at(index: Any) -> np.ndarray:
+        def rows_at(index: Any) -> Any:
             return read(index[0].start, index[0].stop)[field]
 
         return jax.make_array_from_callback(shape, sharding, rows_at)

@@ -1,26 +1,25 @@
 """A training run, from its first step or its latest checkpoint to its last."""
 
-import contextlib
 import json
 import math
 import os
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from moe_jax.errors import require
 from moe_jax.models.decoder import Decoder
-from moe_jax.train.checkpoints import Checkpoints, latest_step
+from moe_jax.train.checkpoints import Checkpoints
 from moe_jax.train.config import RunConfig
-from moe_jax.train.corpus import Corpus, load_corpus
 from moe_jax.train.evaluation import evaluate
-from moe_jax.train.hosts import global_batch, is_leader, together, warn_of_idle_devices
-from moe_jax.train.models import abstract_model, first_model, require_runnable
+from moe_jax.train.hosts import global_batch
+from moe_jax.train.models import abstract_model, first_model, trained_model
+from moe_jax.train.opening import open_run
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.step import TrainState, abstract_state, initial_state, make_step
 from moe_jax.train.tokenizer import Tokenizer
@@ -40,11 +39,11 @@ def train(
 
     Every process calls it, under `on_mesh(config)`.
     """
-    plan = config.train
-    with _open_run(config, tokenizer, RunFolder(out)) as (corpus, checkpoints, log):
+    plan, folder = config.train, RunFolder(out)
+    with open_run(config, tokenizer, folder) as (corpus, checkpoints, log):
         training, held_out = corpus.split(config.data)
         done = checkpoints.latest_step or 0
-        state = _restore(checkpoints, config) if done else initial_state(first_model(config), plan)
+        state = _start(config, folder, checkpoints)
         on_start(state.model, done)
         run_step, shape = make_step(plan), (plan.batch_size, plan.seq_len)
         for step in range(done + 1, plan.steps + 1):
@@ -66,52 +65,21 @@ def train(
                 if saves:
                     os.fsync(log.fileno())
             if saves:
-                checkpoints.save(step, **state._asdict())
+                changing = nnx.state(state.model, nnx.LoRAParam) if plan.lora else state.model
+                checkpoints.save(step, model=changing, optimizer=state.optimizer)
             on_step(metrics)
     return state.model
 
 
-@contextlib.contextmanager
-def _open_run(
-    config: RunConfig, tokenizer: Tokenizer, folder: RunFolder
-) -> Iterator[tuple[Corpus, Checkpoints, TextIO | None]]:
-    """The leader alone tokenizes, locks the folder and has a log. The others map its tokens."""
-    plan, log = config.train, None
-    with contextlib.ExitStack() as stack:
-        with together():
-            require_runnable(config, 16)  # Weights, gradients and two moments, in float32.
-            if is_leader():
-                corpus = load_corpus(config.data, tokenizer, config.model.vocab_size)
-                corpus.split(config.data)  # Refuses too little data before the folder is made.
-                stack.enter_context(folder.locked())
-                _claim(folder, config, tokenizer, corpus.fingerprint())
-                warn_of_idle_devices(config)
-                if jax.process_count() > 1:
-                    stack.callback(shutil.rmtree, folder.shared_corpus, ignore_errors=True)
-                    corpus.save(folder.shared_corpus)
-        if jax.process_count() > 1:
-            with together():
-                folder.require_shared(config)
-                corpus = Corpus.mapped(folder.shared_corpus)
-        checkpoints = Checkpoints(folder.checkpoints, config.model, keep=plan.keep_checkpoints)
-        if is_leader():
-            log = stack.enter_context(folder.open_metrics(checkpoints.latest_step or 0))
-        yield corpus, checkpoints, log
-
-
-def _claim(folder: RunFolder, config: RunConfig, tokenizer: Tokenizer, fingerprint: str) -> None:
-    if folder.record.exists():
-        folder.config()  # A folder of another format is refused before Orbax tidies it.
-    if done := latest_step(folder.checkpoints):
-        folder.require_same_run(config, fingerprint)
-        steps = config.train.steps
-        require(done <= steps, f"{folder.path} is at step {done}, past train.steps={steps}")
-    folder.write_record(config, tokenizer, fingerprint)
-
-
-def _restore(checkpoints: Checkpoints, config: RunConfig) -> TrainState:
-    like = abstract_state(abstract_model(config), config.train)
-    return TrainState(*(checkpoints.restore(*item) for item in like._asdict().items()))
+def _start(config: RunConfig, folder: RunFolder, checkpoints: Checkpoints) -> TrainState:
+    if checkpoints.latest_step:
+        like = abstract_state(abstract_model(config), config.train).optimizer
+        return TrainState(trained_model(folder, config), checkpoints.restore("optimizer", like))
+    state = initial_state(first_model(config), config.train)
+    if config.train.lora:  # Stored once, so that each checkpoint needs only the adapters.
+        frozen = nnx.state(state.model, nnx.Not(nnx.LoRAParam))
+        Checkpoints(folder.base, config.model, keep=1).save(0, model=frozen)
+    return state
 
 
 def _is_due(step: int, every: int, last: int) -> bool:

@@ -1,71 +1,86 @@
 """The decoder of a run: new, pretrained, or read from the run's folder."""
 
+import dataclasses
 import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import psutil
 from flax import nnx
 
 from moe_jax.errors import require
 from moe_jax.hf import load_pretrained
+from moe_jax.layers.lora import add_lora
 from moe_jax.models.decoder import Decoder
+from moe_jax.models.upcycle import upcycle
 from moe_jax.sharding import Layout, weight_shardings
 from moe_jax.sharding.weights import weight_specs
 from moe_jax.train.checkpoints import Checkpoints, latest_step
 from moe_jax.train.config import RunConfig
+from moe_jax.train.optimizer import trainable
 from moe_jax.train.run_folder import RunFolder
 
 
-def first_model(config: RunConfig, param_dtype: Any = jnp.float32) -> Decoder:
-    """The model before any step, in training mode."""
+def first_model(config: RunConfig, *, frozen: bool = False) -> Decoder:
+    """The model before any step, in training mode. A `frozen` one needs no float32 weights."""
     if config.pretrained is None:
         shardings = weight_shardings(abstract_model(config))
         return jax.jit(lambda: _new_model(config), out_shardings=shardings)()
-    model = load_pretrained(
-        config.pretrained, config=config.model, param_dtype=param_dtype, **_options(config)
-    )
+    stored = dataclasses.replace(config.model, router=None) if config.upcycled else config.model
+    model = load_pretrained(config.pretrained, config=stored, **_options(config, frozen))
+    rngs = nnx.Rngs(config.train.seed)
+    if config.upcycled and config.model.router:
+        model = upcycle(model, config.model.router, rngs=rngs)
+    if config.train.lora:
+        add_lora(model, config.train.lora, rngs=rngs)
     model.train()
     return model
 
 
-def abstract_model(config: RunConfig) -> Decoder:
+def abstract_model(config: RunConfig, *, frozen: bool = False) -> Decoder:
     """Shapes in place of arrays."""
-    return jax.eval_shape(lambda: _new_model(config))
+    return jax.eval_shape(lambda: _new_model(config, frozen))
 
 
 def trained_model(folder: RunFolder, config: RunConfig) -> Decoder:
     require(latest_step(folder.checkpoints), f"{folder.path} has no checkpoint yet")
-    return Checkpoints(folder.checkpoints, config.model).restore("model", abstract_model(config))
+    checkpoints, like = Checkpoints(folder.checkpoints, config.model), abstract_model(config)
+    if config.train.lora is None:
+        return checkpoints.restore("model", like)
+    graph, adapters, *rest = nnx.split(like, nnx.LoRAParam, ...)
+    base = Checkpoints(folder.base, config.model).restore("model", *rest)
+    return nnx.merge(graph, checkpoints.restore("model", adapters), base)
 
 
-def count_parameters(model: nnx.Module) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+def count_parameters(model: nnx.Module, kind: nnx.filterlib.Filter = nnx.Param) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, kind)))
 
 
-def parameters_per_device(model: nnx.Module) -> int:
-    """On the current mesh."""
-    layout, params = Layout.of(None), nnx.state(model, nnx.Param)
+def bytes_per_device(tree: Any) -> int:
+    """Of a model or any of its states, on the current mesh."""
+    layout = Layout.of(None)
 
     def own(leaf: Any, spec: jax.P) -> int:
-        shards = (
-            layout.size((names,) if isinstance(names, str) else names or ()) for names in spec
-        )
-        return leaf.size // math.prod(shards)
+        shards = (layout.size(tuple(jax.tree.leaves(names))) for names in spec)
+        return leaf.size * leaf.dtype.itemsize // math.prod(shards)
 
-    return sum(jax.tree.leaves(jax.tree.map(own, params, weight_specs(params, layout))))
+    return sum(jax.tree.leaves(jax.tree.map(own, tree, weight_specs(tree, layout))))
 
 
-def require_runnable(config: RunConfig, bytes_per_parameter: int) -> None:
+def require_runnable(config: RunConfig, *, training: bool, frozen: bool = False) -> None:
     """Refuses a model that does not fit the devices, before anything is allocated."""
     backend, device = jax.default_backend(), jax.local_devices()[0]
     require(
         config.train.implementation not in {"gpu", "tpu"} - {backend},
         f"train.implementation={config.train.implementation} cannot run on this {backend}",
     )
-    model = abstract_model(config)
-    needed = parameters_per_device(model) * bytes_per_parameter
+    model = abstract_model(config, frozen=frozen)
+    copies = (
+        0 if not training else 2 if config.train.optimizer == "muon" else 3
+    )  # Gradient, moments.
+    needed = bytes_per_device(model) + copies * bytes_per_device(
+        nnx.state(model, trainable(config.train))
+    )
     if backend == "cpu":  # Its devices share one memory.
         needed *= config.mesh.devices // jax.process_count()
     available = (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
@@ -76,11 +91,20 @@ def require_runnable(config: RunConfig, bytes_per_parameter: int) -> None:
     )
 
 
-def _new_model(config: RunConfig) -> Decoder:
-    return Decoder(config.model, rngs=nnx.Rngs(config.train.seed), **_options(config))
+def _new_model(config: RunConfig, frozen: bool = False) -> Decoder:
+    rngs = nnx.Rngs(config.train.seed)
+    model = Decoder(config.model, rngs=rngs, **_options(config, frozen))
+    if config.train.lora:
+        add_lora(model, config.train.lora, rngs=rngs)
+    return model
 
 
-def _options(config: RunConfig) -> dict[str, Any]:
+def _options(config: RunConfig, frozen: bool) -> dict[str, Any]:
     train = config.train
-    options = {"dtype": train.dtype, "remat": train.remat, "implementation": train.implementation}
-    return options | {"axes": config.mesh.axes}
+    return {
+        "dtype": train.dtype,
+        "param_dtype": train.dtype if config.pretrained and (frozen or train.lora) else "float32",
+        "axes": config.mesh.axes,
+        "remat": train.remat,
+        "implementation": train.implementation,
+    }

@@ -1,16 +1,28 @@
-"""AdamW with clipping, on a warm-up, hold and decay schedule."""
+"""What is trained, and how: AdamW or Muon with clipping, on a warm-up, hold and decay schedule."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jaxtyping import Array
 
 from moe_jax.train.config import TrainConfig
 
-DECAYED = ("kernel", "gate", "up", "down", "output_down", "head")
-"""The matrices. Rank cannot tell them from gains, which are stacked over layers."""
+MATRICES = ("kernel", "gate", "up", "down", "output_down", "left", "right", "head")
+"""Rank cannot tell them from gains, which are stacked over layers."""
+NOT_HIDDEN = {"head", "router", "shared_gate", "collapse", "attention_connection", "ffn_connection"}
+"""Matrices whose outputs are logits. Muon leaves them to AdamW."""
+
+
+def trainable(config: TrainConfig) -> nnx.filterlib.Filter:
+    if config.lora is not None:
+        return nnx.LoRAParam
+    if config.freeze_router:
+        return nnx.All(nnx.Param, nnx.Not(nnx.PathContains("router")))
+    return nnx.Param
 
 
 def learning_rate(config: TrainConfig, done: Any) -> Array:
@@ -21,17 +33,33 @@ def learning_rate(config: TrainConfig, done: Any) -> Array:
 
 
 def make_optimizer(config: TrainConfig) -> optax.GradientTransformation:
-    def is_decayed(path: Any, _: Any) -> bool:
-        name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
-        return name.rpartition(".")[2] in DECAYED
-
-    return optax.chain(
-        optax.clip_by_global_norm(config.clip_norm),
-        optax.adamw(
-            lambda done: learning_rate(config, done),
-            b1=config.beta1,
-            b2=config.beta2,
-            weight_decay=config.weight_decay,
-            mask=lambda params: jax.tree.map_with_path(is_decayed, params),
-        ),
+    rate = partial(learning_rate, config)
+    optimizer: optax.GradientTransformation = optax.adamw(
+        rate,
+        b1=config.beta1,
+        b2=config.beta2,
+        weight_decay=config.weight_decay,
+        mask=partial(_by_name, lambda names: names[-1] in MATRICES),
     )
+    if config.optimizer == "muon":
+        muon = optax.contrib.muon(
+            rate,
+            weight_decay=config.weight_decay,
+            # Each layer's and each expert's matrix is orthogonalised alone.
+            muon_weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(-2, -1),
+            consistent_rms=0.2,  # Steps as large as AdamW's, so that one rate serves both.
+        )
+
+        def label(names: list[str]) -> str:
+            return "muon" if names[-1] in MATRICES and NOT_HIDDEN.isdisjoint(names) else "adamw"
+
+        optimizer = optax.partition({"muon": muon, "adamw": optimizer}, partial(_by_name, label))
+    return optax.chain(optax.clip_by_global_norm(config.clip_norm), optimizer)
+
+
+def _by_name(function: Any, params: Any) -> Any:
+    def at(path: Any, _: Any) -> Any:
+        name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+        return function(name.split("."))
+
+    return jax.tree.map_with_path(at, params)

@@ -1,4 +1,4 @@
-"""A run's folder: run.json, metrics.jsonl, checkpoints/ and any tokenizer.json."""
+"""A run's folder: its record, log, checkpoints, corpus and tokenizer."""
 
 import contextlib
 import dataclasses
@@ -10,18 +10,21 @@ from pathlib import Path
 from typing import Any, TextIO
 
 import filelock
+from flax.traverse_util import flatten_dict
 
 from moe_jax.errors import InputError, require
-from moe_jax.hf.files import read_json
+from moe_jax.hf.files import fetch, read_json
 from moe_jax.train.config import MeshConfig, RunConfig
 from moe_jax.train.schema import from_values, to_values
-from moe_jax.train.tokenizer import Tokenizer, read_tokenizer_file
+from moe_jax.train.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
+ADVICE = "choose another --out for a new run"
 
 MAY_CHANGE_ON_RESUME = (
     "data.path",  # The corpus is compared by its tokens.
     "data.tokenizer",
+    "data.chat_template",
     "data.text_key",
     "train.steps",
     "train.accumulation",
@@ -41,69 +44,89 @@ class RunFolder:
         self.record = path / "run.json"
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
-        self.tokenizer_file = path / "tokenizer.json"
-        self.shared_corpus = path / ".corpus"
+        self.base = path / "base"
+        self.corpus = path / "corpus"
+        self.tokenizer_files = path / "tokenizer"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         if not self.record.exists():
-            for ours in (self.metrics, self.checkpoints, self.tokenizer_file):
+            for ours in (
+                self.metrics,
+                self.checkpoints,
+                self.base,
+                self.corpus,
+                self.tokenizer_files,
+            ):
                 require(
                     not ours.exists(), f"{ours} is not from a moe-jax run; choose another --out"
                 )
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout as error:
             raise InputError(f"another process is training in {self.path}") from error
-        with lock:
-            yield
+        try:
+            with lock:
+                yield
+        finally:
+            if not self.record.exists():  # A run that was refused leaves nothing.
+                with contextlib.suppress(OSError):
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    for folder in made:
+                        folder.rmdir()
 
     def write_record(self, config: RunConfig, tokenizer: Tokenizer, corpus: str) -> None:
+        settings = config.pretrained and read_json(
+            fetch(config.pretrained, "config.json") / "config.json"
+        )
         record = {
             "format_version": FORMAT_VERSION,
             "config": to_values(config),
             "corpus_sha256": corpus,
-            "tokenizer": tokenizer.model and {"end_of_text": tokenizer.end_of_text},
+            "tokenizer_files": sorted(tokenizer.files),
+            "pretrained_settings": settings,
         }
         if config.data.path is not None:
             record["config"]["data"]["path"] = str(Path(config.data.path).expanduser().absolute())
-        _replace(self.record, json.dumps(record, indent=2) + "\n")
-        if tokenizer.model is not None:
-            _replace(self.tokenizer_file, tokenizer.model.to_str())
+        _replace(self.record, json.dumps(record, indent=2).encode() + b"\n")
+        for name, content in tokenizer.files.items():
+            self.tokenizer_files.mkdir(exist_ok=True)
+            _replace(self.tokenizer_files / name, content)
 
     def config(self) -> RunConfig:
         return from_values(RunConfig, self._read_record()["config"])
 
     def tokenizer(self) -> Tokenizer:
-        stored = self._read_record()["tokenizer"]
-        if stored is None:
-            return Tokenizer()
-        return Tokenizer(read_tokenizer_file(self.tokenizer_file), stored["end_of_text"])
+        names = [Path(name).name for name in self._read_record()["tokenizer_files"]]
+        return Tokenizer({name: (self.tokenizer_files / name).read_bytes() for name in names})
 
-    def require_same_corpus(self, corpus: str, advice: str) -> None:
+    def pretrained_settings(self) -> dict[str, Any] | None:
+        """The config.json of the checkpoint that the run started from."""
+        return self._read_record()["pretrained_settings"]
+
+    def require_same_corpus(self, corpus: str) -> None:
         require(
             corpus == self._read_record()["corpus_sha256"],
-            f"the data (data.path, data.tokenizer) is not what {self.path} trained on; {advice}",
+            f"the data (data.path, data.tokenizer) is not what {self.path} trained on; {ADVICE}",
         )
 
-    def require_same_run(self, config: RunConfig, corpus: str) -> None:
-        advice = "choose another --out for a new run"
+    def require_same_run(self, config: RunConfig) -> None:
         changed = self._changes(config, MAY_CHANGE_ON_RESUME)
-        require(not changed, f"{self.path} holds another run: {'; '.join(changed)}; {advice}")
-        self.require_same_corpus(corpus, advice)
+        require(not changed, f"{self.path} holds another run: {'; '.join(changed)}; {ADVICE}")
 
     def require_shared(self, config: RunConfig) -> None:
         """Each process of a run sees the folder that the first one wrote, and has its config."""
         require(
-            self.shared_corpus.exists(),
+            self.record.exists(),
             f"{self.path} must be one folder, on a file system that all processes share",
         )
         changed = self._changes(config, ("data.path",))
         require(not changed, f"the config differs from process 0's: {'; '.join(changed)}")
 
     def _changes(self, config: RunConfig, allowed: tuple[str, ...]) -> list[str]:
-        old, new = (dict(_flatten(to_values(c))) for c in (self.config(), config))
+        old, new = (flatten_dict(to_values(c), sep=".") for c in (self.config(), config))
         return [
             f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
             for key in old | new
@@ -127,18 +150,10 @@ class RunFolder:
         return record
 
 
-def _flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
-def _replace(path: Path, text: str) -> None:
+def _replace(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as stream:
-        stream.write(text)
+    with partial.open("wb") as stream:
+        stream.write(content)
         stream.flush()
         os.fsync(stream.fileno())
     partial.replace(path)

@@ -10,6 +10,7 @@ import pydantic
 from moe_jax.errors import InputError
 from moe_jax.layers.attention import AttentionConfig
 from moe_jax.layers.compressed import CompressedAttentionConfig
+from moe_jax.layers.latent import LatentAttentionConfig
 
 Config = TypeVar("Config")
 
@@ -33,13 +34,24 @@ def from_values(kind: type[Config], values: Any, key: str = "") -> Config:
     try:
         return kind(**fields)
     except InputError as error:
-        raise InputError(f"{key}: {error}") from error
+        raise InputError(f"{key}: {error}" if key else str(error)) from error
 
 
 def unknown_key(prefix: str, name: object, known: list[str]) -> InputError:
     close = difflib.get_close_matches(str(name), known, n=1)
     hint = f"did you mean {prefix}{close[0]}?" if close else f"the keys are {', '.join(known)}"
     return InputError(f"unknown key {prefix}{name}; {hint}")
+
+
+def attention_type(values: dict[str, Any]) -> type:
+    kind = values.get("kind", "grouped")
+    return (
+        AttentionConfig
+        if kind == "grouped"
+        else LatentAttentionConfig
+        if kind == "latent"
+        else CompressedAttentionConfig
+    )
 
 
 def field_types(kind: Any) -> dict[str, Any]:
@@ -52,8 +64,7 @@ def _field(hint: Any, value: Any, key: str) -> Any:
     if value is None and type(None) in options:
         return None
     if AttentionConfig in options and isinstance(value, dict):
-        grouped = value.get("kind", "grouped") == "grouped"
-        options = (AttentionConfig if grouped else CompressedAttentionConfig,)
+        options = (attention_type(value),)
     if dataclasses.is_dataclass(options[0]):
         return from_values(options[0], value, key)  # type: ignore[arg-type]
     try:  # Strict JSON rules: a whole number may be a float, but "3" and true are no numbers.

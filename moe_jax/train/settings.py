@@ -10,14 +10,21 @@ from ruamel.yaml import YAML, YAMLError
 
 from moe_jax.errors import InputError, require
 from moe_jax.hf import pretrained_config
+from moe_jax.models.upcycle import upcycled_config
 from moe_jax.routing import RouterConfig
 from moe_jax.train.config import DataConfig, RunConfig
-from moe_jax.train.schema import from_values, to_values, unknown_key
+from moe_jax.train.schema import attention_type, from_values, to_values, unknown_key
 from moe_jax.train.tokenizer import Tokenizer, load_tokenizer
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 SECTIONS = ["model", "data", "train", "mesh"]
-TEXT_KEYS = ("model.pretrained", "data.path", "data.tokenizer", "data.text_key")
+TEXT_KEYS = (
+    "model.pretrained",
+    "data.path",
+    "data.tokenizer",
+    "data.chat_template",
+    "data.text_key",
+)
 """Taken as typed: a path such as `2024` or `notes #2.txt` is not YAML."""
 
 Values = dict[str, Any]
@@ -27,28 +34,39 @@ def load_config(name: str | None, overrides: Sequence[str] = ()) -> tuple[RunCon
     """`name` is a YAML file, a shipped config, or None for the default."""
     file = {} if name is None else _read_yaml(_find(name))
     changes = parse_overrides(overrides)
-    pretrained = _overlay(file, changes).get("model", {}).get("pretrained")
+    given = _overlay(file, changes)
+    pretrained, experts = (given.get("model", {}).get(key) for key in ("pretrained", "upcycle"))
     require(
         isinstance(pretrained, str | None), f"model.pretrained must be text, got {pretrained!r}"
     )
+    require(
+        experts is None or (pretrained and type(experts) is int and experts > 0),
+        f"model.upcycle is a number of experts, and needs model.pretrained; got {experts!r}",
+    )
 
     base = _read_yaml(SHIPPED / ("finetune.yaml" if pretrained else "default.yaml"))
+    if given.get("train", {}).get("lora") is not None:
+        base = _overlay(base, _read_yaml(SHIPPED / "lora.yaml"))
     if pretrained:
-        base["model"] = to_values(pretrained_config(pretrained))
+        model = pretrained_config(pretrained)
+        if experts:
+            model = upcycled_config(model, RouterConfig(experts, min(experts, 2), expert_loss=0.01))
+        base["model"] = to_values(model)
         if name is not None and _find(name).parent == SHIPPED:
             file.pop("model", None)  # It describes the model that the checkpoint replaces.
     values = _merge(_merge(base, file), changes)
-    values["model"].pop("pretrained", None)
+    for key in ("pretrained", "upcycle"):
+        values["model"].pop(key, None)
 
     data = from_values(DataConfig, values.get("data", {}), "data")
     source = data.tokenizer
     if source is None and pretrained:
         is_byte_level = values["model"]["vocab_size"] == 256
         source = "bytes" if is_byte_level else pretrained
-    tokenizer = load_tokenizer(source or "bytes")
+    tokenizer = load_tokenizer(source or "bytes", data.chat_template)
     if values["model"].get("vocab_size") is None:
         values["model"]["vocab_size"] = tokenizer.vocab_size
-    values |= {"data": to_values(data), "pretrained": pretrained}
+    values |= {"data": to_values(data), "pretrained": pretrained, "upcycled": bool(experts)}
     return from_values(RunConfig, values), tokenizer
 
 
@@ -116,8 +134,9 @@ def _merge(base: Values, changes: Values) -> Values:
         model["router"] = dataclasses.asdict(RouterConfig.preset(router["preset"]))
         new["router"] = {key: value for key, value in router.items() if key != "preset"}
     old_attention, attention = model.get("attention"), new.get("attention")
-    if isinstance(old_attention, dict) and isinstance(attention, dict) and "kind" in attention:
-        kinds = old_attention.get("kind", "grouped"), attention["kind"]
-        if kinds.count("grouped") == 1:
-            del model["attention"]
+    names_kind = (
+        isinstance(old_attention, dict) and isinstance(attention, dict) and "kind" in attention
+    )
+    if names_kind and attention_type(model["attention"]) is not attention_type(new["attention"]):
+        del model["attention"]
     return _overlay(base | {"model": model}, changes | {"model": new})

@@ -1,66 +1,173 @@
-"""Text to token ids and back: raw bytes, or a Hugging Face tokenizer."""
+"""Text to token ids and back: raw bytes, or a Hugging Face tokenizer with its chat template."""
 
 import dataclasses
+import functools
+import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 
 from moe_jax.errors import InputError, require
-from moe_jax.hf.files import fetch, read_json
+from moe_jax.hf.files import parse_json
+from moe_jax.hf.origin import TOKENIZER_FILES, Files, read_files
+from moe_jax.train.chat import ChatTemplate
+from moe_jax.train.texts import Conversation, Text
 
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    model: tokenizers.Tokenizer | None = None
-    """None reads UTF-8 bytes."""
-    end_of_text: int | None = None
+    files: Files = dataclasses.field(default_factory=dict, repr=False)
+    """As a checkpoint has them. Without a tokenizer.json, ids are UTF-8 bytes."""
+
+    @functools.cached_property
+    def model(self) -> tokenizers.Tokenizer | None:
+        if "tokenizer.json" not in self.files:
+            return None
+        try:
+            model = tokenizers.Tokenizer.from_buffer(self.files["tokenizer.json"])
+        except Exception as error:  # The library raises nothing narrower.
+            raise InputError(f"tokenizer.json is not a tokenizer: {error}") from error
+        # Some files switch these on, which would cut every document short.
+        model.no_truncation()
+        model.no_padding()
+        return model
 
     @property
     def vocab_size(self) -> int:
         return 256 if self.model is None else max(self.model.get_vocab().values()) + 1
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+    @functools.cached_property
+    def end_of_text(self) -> int | None:
+        end = self._special_tokens.get("eos_token")
+        return self.model.token_to_id(end) if self.model and end else None
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """End-of-text, and whatever else ends a chat model's turn."""
+        listed = self._json("generation_config.json").get("eos_token_id")
+        ids = [self.end_of_text, *(listed if isinstance(listed, list) else [listed])]
+        return sorted({token for token in ids if token is not None})
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate:
+        source: Any = self.files.get("chat_template.jinja", b"").decode("utf-8-sig", "replace")
+        for name in ("chat_template.json", "tokenizer_config.json"):
+            source = source or self._json(name).get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        require(source, "the tokenizer has no chat template; give one in data.chat_template")
+        return ChatTemplate(str(source), self._special_tokens)
+
+    def digest(self) -> str:
+        digests = {
+            name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()
+        }
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+
+    def encode(self, texts: Sequence[str], *, marked: bool = True) -> list[np.ndarray]:
+        """`marked` adds whatever the tokenizer puts around a text, such as a start token."""
         if self.model is None:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        return [np.array(text.ids, np.int32) for text in self.model.encode_batch_fast(list(texts))]
+        encodings = self.model.encode_batch_fast(list(texts), add_special_tokens=marked)
+        return [np.array(text.ids, np.int32) for text in encodings]
 
-    def encode_documents(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Each ends in the end-of-text token, if there is one, so that a model learns to stop."""
-        end = self.end_of_text
-        return [
-            ids if end is None or ids[-1:].tolist() == [end] else np.append(ids, np.int32(end))
-            for ids in self.encode(texts)
-        ]
+    def encode_documents(self, pieces: Sequence[Text]) -> list[np.ndarray]:
+        """A document ends in any end-of-text token, so that a model learns to stop."""
+        opening, closing = self._marks
+        contexts = self.encode([piece.before for piece in pieces], marked=False)
+        joined = self.encode([piece.before + piece.text for piece in pieces], marked=False)
+        encoded = []
+        for piece, context, ids in zip(pieces, contexts, joined, strict=True):
+            ids = ids[len(context) :] if piece.before else np.concatenate([opening, ids])
+            if piece.is_last:
+                ids = np.concatenate([ids, closing])
+                if self.end_of_text is not None and ids[-1:].tolist() != [self.end_of_text]:
+                    ids = np.append(ids, np.int32(self.end_of_text))
+            encoded.append(ids)
+        return encoded
+
+    def encode_conversation(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
+        """The template's tokens and no others, and which are the assistant's."""
+        text = self.chat_template.render(conversation)
+        spans = self.chat_template.assistant_spans(conversation, text)
+        if self.model is None:
+            ids = np.frombuffer(text.encode(), np.uint8)
+            starts = np.cumsum(ids & 0xC0 != 0x80) - 1
+            ends, is_special = starts + 1, np.zeros(len(ids), bool)
+        else:
+            encoding = self.model.encode(text, add_special_tokens=False)
+            ids, (starts, ends) = (
+                np.array(encoding.ids, np.int32),
+                np.reshape(encoding.offsets, (-1, 2)).T,
+            )
+            is_special = np.isin(ids, self._added_ids)
+        spoken = np.zeros(len(ids), bool)
+        for start, stop in spans:
+            first, after = np.searchsorted(ends, start, "right"), np.searchsorted(starts, stop)
+            # A turn that does not close itself is closed by the special token that follows it.
+            if after == first or not is_special[after - 1]:
+                ahead = after + np.flatnonzero(is_special[after : after + 3])[:1]
+                after = next((i + 1 for i in ahead if not text[stop : starts[i]].strip()), after)
+            spoken[first:after] = True
+        return ids, spoken
 
     def decode(self, ids: Sequence[int]) -> str:
         if self.model is None:
             return bytes(i if i < 256 else 0xFF for i in ids).decode(errors="replace")
         return self.model.decode(list(ids))
 
+    def exported_files(self) -> dict[str, bytes]:
+        """Enough for transformers, even where ids are bytes."""
+        files = {"tokenizer_config.json": b'{"tokenizer_class": "PreTrainedTokenizerFast"}\n'}
+        if self.model is None:
+            vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+            model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+            model.decoder = tokenizers.decoders.ByteFallback()
+            files["tokenizer.json"] = model.to_str().encode()
+        return files | dict(self.files)
 
-def load_tokenizer(source: str) -> Tokenizer:
+    @functools.cached_property
+    def _marks(self) -> list[np.ndarray]:
+        """The ids that `marked` adds before and after a text."""
+        if self.model is None:
+            return [np.zeros(0, np.uint8)] * 2
+        sample = self.model.encode("a")
+        own, ids = (
+            np.flatnonzero(np.logical_not(sample.special_tokens_mask)),
+            np.array(sample.ids, np.int32),
+        )
+        return np.split(ids, [own[0], own[-1] + 1] if own.size else [len(ids)] * 2)[::2]
+
+    @functools.cached_property
+    def _added_ids(self) -> list[int]:
+        return list(self.model.get_added_tokens_decoder()) if self.model else []
+
+    @functools.cached_property
+    def _special_tokens(self) -> dict[str, str]:
+        tokens = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            for key, token in self._json(name).items():
+                token = token.get("content") if isinstance(token, dict) else token
+                if key.endswith("_token") and isinstance(token, str):
+                    tokens[key] = token
+        return tokens
+
+    def _json(self, name: str) -> dict[str, Any]:
+        return parse_json(self.files.get(name, b"{}"), name)
+
+
+def load_tokenizer(source: str, chat_template: str | None = None) -> Tokenizer:
     """`source` is "bytes", a tokenizer.json, a folder that holds one, or a hub id."""
-    if source == "bytes":
-        return Tokenizer()
-    if not (file := Path(source).expanduser()).is_file():
-        file = fetch(source, "tokenizer.json", "tokenizer_config.json") / "tokenizer.json"
-    require(file.exists(), f"{source} has no tokenizer.json; set data.tokenizer")
-    model = read_tokenizer_file(file)
-
-    settings = file.with_name("tokenizer_config.json")
-    end = read_json(settings).get("eos_token") if settings.exists() else None
-    end = end["content"] if isinstance(end, dict) else end
-    return Tokenizer(model, model.token_to_id(end) if end else None)
-
-
-def read_tokenizer_file(file: Path) -> tokenizers.Tokenizer:
-    try:
-        model = tokenizers.Tokenizer.from_file(str(file))
-    except Exception as error:  # The library raises nothing narrower.
-        raise InputError(f"{file} is not a tokenizer: {error}") from error
-    # Some files switch these on, which would cut every document short.
-    model.no_truncation()
-    model.no_padding()
-    return model
+    files = {}
+    if (file := Path(source).expanduser()).is_file() and source != "bytes":
+        files = read_files(file.parent, TOKENIZER_FILES) | {"tokenizer.json": file.read_bytes()}
+    elif source != "bytes":
+        files = read_files(source, TOKENIZER_FILES)
+        require("tokenizer.json" in files, f"{source} has no tokenizer.json; set data.tokenizer")
+    if chat_template is not None:
+        files["chat_template.jinja"] = Path(chat_template).expanduser().read_bytes()
+    return Tokenizer(files)

@@ -47,7 +47,10 @@ def test_a_wrong_tensor_is_named(edit, message, tmp_path):
         (GRANITE_SETTINGS | {"model_type": "bert"}, "model_type must be one of"),
         (GRANITE_SETTINGS | {"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"),
         (GRANITE_SETTINGS | {"rope_scaling": {"type": "dynamic"}}, "rope_type must be one of"),
-        (GRANITE_SETTINGS | {"quantization_config": {"bits": 4}}, "quantization_config="),
+        (
+            GRANITE_SETTINGS | {"quantization_config": {"bits": 4}},
+            "quantization_config.quant_method must be one of",
+        ),
         ({"model_type": "qwen3_moe"}, "'num_hidden_layers' is missing"),
         (V4_SETTINGS | {"norm_topk_prob": False}, "norm_topk_prob=False is not supported"),
         (V4_SETTINGS | {"n_shared_experts": 2}, "n_shared_experts=2 is not supported"),

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.experimental.pallas import tpu as pltpu
 
-from moe_jax import ExpertMatrices, InputError, SwiGLU, apply_experts
+from moe_jax import ExpertExtras, ExpertMatrices, InputError, SwiGLU, apply_experts
 from moe_jax.kernels.experts import grouped
 from moe_jax.kernels.experts.tpu import Megablox
 from moe_jax.kernels.experts.xla import BatchedProducts
@@ -26,7 +26,11 @@ class Poisoned(BatchedProducts):
 
 
 def through(kernel):
-    return lambda *args, activation: grouped.apply_experts(*args, activation, kernel)
+    def apply(x, experts, weights, matrices, extras=None, *, activation):
+        extras = extras or ExpertExtras()
+        return grouped.apply_experts(x, experts, weights, matrices, extras, activation, kernel)
+
+    return apply
 
 
 BACK_ENDS = {
@@ -96,6 +100,33 @@ def test_skew_over_every_tile_height(back_end, dtype):
     actual = run(BACK_ENDS[back_end], experts, *inputs)
     assert_close(actual, run(reference, experts, *exact), 2e-5 if dtype == jnp.float32 else 2e-2)
     assert actual[0].dtype == actual[1][2].gate.dtype == dtype
+
+
+@pytest.mark.parametrize("back_end", ["cpu", "poisoned"])
+@pytest.mark.parametrize("parts", ["bias", "left right", "bias left right"])
+def test_biases_and_adapters(back_end, parts):
+    experts = ROUTINGS["some none"](np.random.default_rng(0))
+    x, weights, matrices = problem(*experts.shape, 6, 19, 13)
+    shapes = {"bias": lambda a, b: (b,), "left": lambda a, b: (a, 3), "right": lambda a, b: (3, b)}
+    extras = {
+        part: ExpertMatrices(
+            *(
+                0.3 * normal(i + len(part), 6, *shapes[part](*m.shape[1:]))
+                for i, m in enumerate(matrices)
+            )
+        )
+        for part in parts.split()
+    }
+
+    def through_back_end(apply):
+        def function(x, weights, *own):
+            return apply(x, jnp.asarray(experts), weights, *own, activation=SwiGLU(2, 1.7, 1))
+
+        return value_and_grads(function, x, weights, matrices, ExpertExtras(**extras))
+
+    actual = through_back_end(BACK_ENDS[back_end])
+    assert_close(actual, through_back_end(reference))
+    assert actual[1][2].gate.any() == ("left" not in parts)
 
 
 @settings(max_examples=10)

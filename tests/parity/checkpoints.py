@@ -1,11 +1,61 @@
 """Tiny random models, built and saved by transformers."""
 
+import copy
+
 import torch
 import transformers
 
 SHARED = {"vocab_size": 61, "hidden_size": 32, "num_attention_heads": 4, "num_experts_per_tok": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+GROUPED = {"num_hidden_layers": 3, "num_key_value_heads": 2, "intermediate_size": 24}
+DEEPSEEK_MOE = {
+    "num_hidden_layers": 3,
+    "intermediate_size": 40,
+    "moe_intermediate_size": 12,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 1,
+}
+LATENT = DEEPSEEK_MOE | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 12,
+    "q_lora_rank": 10,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 6,
+    "max_position_embeddings": 128,
+    "rope_scaling": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
+}
 FAMILIES = {
+    "llama": GROUPED,
+    "mixtral": GROUPED | {"num_local_experts": 6, "sliding_window": 7},
+    # transformers gives the padding token's embedding no gradient.
+    "olmoe": GROUPED | {"num_experts": 6, "clip_qkv": 1.5, "pad_token_id": None, "eos_token_id": 2},
+    "qwen2_moe": GROUPED
+    | {
+        "num_experts": 6,
+        "moe_intermediate_size": 12,
+        "shared_expert_intermediate_size": 20,
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "max_window_layers": 2,
+    },
+    "gpt_oss": GROUPED
+    | {
+        "num_hidden_layers": 4,
+        "head_dim": 16,
+        "num_local_experts": 6,
+        "intermediate_size": 64,
+        "sliding_window": 7,
+        "swiglu_limit": 1.5,
+    },
+    "glm4_moe": DEEPSEEK_MOE
+    | {"num_key_value_heads": 2, "head_dim": 16, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v2": LATENT | {"topk_method": "group_limited_greedy"},
+    "deepseek_v3": LATENT,
     "granitemoe": {
         "num_hidden_layers": 3,
         "num_key_value_heads": 2,
@@ -52,7 +102,8 @@ FAMILIES = {
 
 
 def random_model(family, **changes):
-    config = transformers.AutoConfig.for_model(family, **SHARED | FAMILIES[family] | changes)
+    settings = copy.deepcopy(SHARED | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for name, tensor in model.state_dict().items():

@@ -11,15 +11,22 @@ from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
 from tests.helpers import assert_close, loss_and_grads, random_tokens, with_gate_scales_joined
-from tests.parity.checkpoints import YARN, random_model
+from tests.parity.checkpoints import FAMILIES, YARN, random_model
 
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 CASES = {
-    "granite": ("granitemoe", {}),
+    **{family: (family, {}) for family in FAMILIES},
+    "llama 3": (
+        "llama",
+        {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, "attention_bias": True},
+    ),
+    "mixtral linear rope": ("mixtral", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "v2 lite": ("deepseek_v2", {"q_lora_rank": None, "topk_method": "greedy"}),
+    "v3 halves, biases": ("deepseek_v3", {"rope_interleave": False, "attention_bias": True}),
     "granite untied, biases": (
         "granitemoe",
         {"tie_word_embeddings": False, "attention_bias": True},
     ),
-    "qwen3": ("qwen3_moe", {}),
     "qwen3 dense layers, yarn, window": (
         "qwen3_moe",
         {
@@ -37,7 +44,6 @@ CASES = {
         "qwen3_moe",
         {"output_router_logits": True, "router_aux_loss_coef": 0.5},
     ),
-    "v4": ("deepseek_v4", {}),
     "v4 scanned": (
         "deepseek_v4",
         {"num_hidden_layers": 6, "num_hash_layers": 2, "compress_ratios": [128, 4] * 3},
@@ -88,8 +94,8 @@ def test_v4_logits_at_the_shortest_lengths_and_the_real_ratio(tmp_path):
         assert_close(model(tokens)[0], their_logits(theirs, tokens))
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "deepseek_v4"])
-def test_packing_and_greedy_generation(family, tmp_path):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packing_and_cached_decoding(family, tmp_path):
     theirs = random_model(family)
     theirs.save_pretrained(tmp_path, max_shard_size="40KB")
     model, tokens = mj.load_pretrained(tmp_path), random_tokens(0, 1, 30)
@@ -97,13 +103,14 @@ def test_packing_and_greedy_generation(family, tmp_path):
     alone = [their_logits(theirs, part) for part in np.split(tokens, [13], axis=1)]
     assert_close(packed, np.concatenate(alone, axis=1))
 
-    expected = theirs.generate(torch.tensor(tokens).long(), max_new_tokens=12, eos_token_id=None)
-    assert (
-        mj.generate(model, tokens, max_new_tokens=12).tokens.tolist() == expected[:, 30:].tolist()
-    )
+    ids, ours = torch.tensor(tokens).long(), mj.generate(model, tokens, max_new_tokens=12)
+    options = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    expected = theirs.generate(ids, attention_mask=ids * 0 + 1, max_new_tokens=12, **options)
+    assert ours.tokens.tolist() == expected.sequences[:, 30:].tolist()
+    assert_close(ours.logprobs, torch.stack(expected.logits, 1).log_softmax(-1).amax(-1).numpy())
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "mixtral"])
 def test_fused_tensors_and_the_older_rope_spelling(family, tmp_path):
     theirs = random_model(family, rope_theta=77.0)
     theirs.save_pretrained(tmp_path, save_original_format=False)

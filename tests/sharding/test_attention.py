@@ -17,12 +17,19 @@ CONFIGS = {
     "sparse": COMPRESSED,
     "dense target": dataclasses.replace(COMPRESSED, indexer=DENSE_TARGET),
     "heavy": dataclasses.replace(COMPRESSED, kind="heavy"),
-    "grouped": mj.AttentionConfig(num_heads=12, num_kv_heads=3, head_dim=4, window=20, bias=True),
+    "grouped": mj.AttentionConfig(
+        num_heads=12, num_kv_heads=3, head_dim=4, window=20, bias=True, output_bias=True, sink=True
+    ),
+    "normed": mj.AttentionConfig(num_heads=4, num_kv_heads=2, head_dim=4, qk_norm="all_heads"),
+    "latent": mj.LatentAttentionConfig(
+        num_heads=4, kv_rank=6, query_rank=8, head_dim=4, rope_dim=2, value_dim=3, bias=True
+    ),
 }
 
 
 def layer(config, axes=None):
-    kind = mj.Attention if config.kind == "grouped" else mj.CompressedSparseAttention
+    kinds = {"grouped": mj.Attention, "latent": mj.LatentAttention}
+    kind = kinds.get(config.kind, mj.CompressedSparseAttention)
     return randomized(lambda rngs: kind(16, config, axes=axes, rngs=rngs))
 
 
@@ -47,6 +54,8 @@ def measure(attention, x, segment_ids):
         ("heavy", "context=8 zigzag", 45),
         ("grouped", "context=4 tensor=2 zigzag", None),
         ("grouped", "context=2 tensor=4", 40),
+        ("normed", "tensor=4", None),
+        ("latent", "fsdp=2 context=2 tensor=2 zigzag", None),
     ],
 )
 def test_equals_one_device(name, mesh, length):

@@ -20,6 +20,17 @@ TINY = (
     "train.seq_len=24",
     "train.sample_tokens=0",
 )
+MESSAGES = [
+    {"role": "user", "content": "one two"},
+    {"role": "assistant", "content": "three é"},
+    {"role": "user", "content": "two"},
+    {"role": "assistant", "content": "two one"},
+]
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}<end>{% endgeneration %}{% else %}{{ m.content }}<end>"
+    "{% endif %}{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+)
 
 
 def run(*arguments):
@@ -52,4 +63,27 @@ def word_tokenizer(folder, size=70_000):
     folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"eos_token": "w1"}')
+    return folder
+
+
+def chat_tokenizer(folder, template):
+    """Byte-level BPE that puts <s> before a text, and pads with its end token."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=["<s>", "<end>", "<user>", "<assistant>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([TEXT, "one two three.\n\n\n  one"], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    folder.mkdir(exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "<end>", "pad_token": "<end>"}
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

@@ -3,14 +3,20 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.train.config import DataConfig
-from moe_jax.train.corpus import Corpus, load_corpus
+from moe_jax.train.corpus import Corpus
 from moe_jax.train.tokenizer import Tokenizer, load_tokenizer
+from moe_jax.train.tokenizing import temporary_corpus
 from tests.train.common import refusal, word_tokenizer
+
+
+def load_corpus(config, tokenizer, vocab_size):
+    with temporary_corpus(config, tokenizer, vocab_size) as corpus:
+        return Corpus(np.array(corpus.tokens), np.array(corpus.flags), corpus.keeps_documents_whole)
 
 
 def documents(path):
     corpus = load_corpus(DataConfig(path=str(path)), Tokenizer(), 256)
-    parts = np.split(corpus.tokens, np.flatnonzero(corpus.starts_document)[1:])
+    parts = np.split(corpus.tokens, np.flatnonzero(corpus.flags)[1:])
     return [part.tobytes().decode() for part in parts]
 
 
@@ -71,7 +77,7 @@ def test_an_epoch_covers_the_training_part_once_and_nothing_held_out():
     training, held_out = COUNTING.split(DataConfig(held_out=0.2))
     assert held_out.tokens.tolist() == list(range(80, 100))
     batches = [training.shuffled_batch(step, 5, 8, seed=0) for step in range(4)]
-    tokens, segment_ids = (np.concatenate(parts) for parts in zip(*batches, strict=True))
+    tokens, segment_ids, _ = (np.concatenate(parts) for parts in zip(*batches, strict=True))
     first, second = tokens.reshape(2, 80)
     assert sorted(first) == sorted(second) == list(range(80))
     assert first.tolist() != second.tolist()
@@ -80,4 +86,4 @@ def test_an_epoch_covers_the_training_part_once_and_nothing_held_out():
 
 def test_evaluation_reads_each_token_once():
     batches = list(COUNTING.batches_in_order(3, 8))
-    assert np.concatenate([t[s != 0] for t, s in batches]).tolist() == list(range(100))
+    assert np.concatenate([t[s != 0] for t, s, _ in batches]).tolist() == list(range(100))

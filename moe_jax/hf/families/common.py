@@ -1,40 +1,51 @@
-"""What a family is, and the parts that most families share."""
+"""What a family is, and the settings and tensor names that most families share."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from moe_jax.errors import InputError, require, require_choice
 from moe_jax.hf.sources import Source, as_is
 from moe_jax.layers.attention import AttentionConfig
-from moe_jax.layers.rope import Rope, Yarn
 from moe_jax.models.config import ModelConfig
+from moe_jax.routing import Groups, RouterConfig
 
 Settings = Mapping[str, Any]
 """The content of config.json."""
 
 Names = Mapping[str, Source | list[Source]]
-"""From the decoder's name for an array to its source, or to several spellings of it."""
+"""From the decoder's name for an array to its source, or to several spellings of it, of which
+the first is the publisher's."""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    config: Callable[[Settings], ModelConfig]
-    model_tensors: Names
+    architecture: str
+    read: Callable[[Settings], ModelConfig]
+    write: Callable[[Any], dict[str, Any]]
+    """The nearest settings to a config. Reading them back shows whether it fits."""
+    defaults: Settings = dataclasses.field(default_factory=dict)
+    """transformers' values for absent keys, where they are not the usual ones."""
+    attention: type = AttentionConfig
+    has_experts: bool = True
+    model_tensors: Names = dataclasses.field(default_factory=lambda: MODEL_TENSORS)
     block_tensors: Names
     """Relative to a block."""
     block_prefixes: tuple[str, ...] = ("model.layers.{layer}.",)
     mtp_prefix: str | None = None
 
+    def config(self, settings: Settings, stored: Collection[str] = ()) -> ModelConfig:
+        """transformers drops the MTP block when it saves, so the tensors say if there is one."""
+        prefix = self.mtp_prefix
+        has_mtp = prefix is not None and any(name.startswith(prefix) for name in stored)
+        return dataclasses.replace(self.read({**self.defaults, **settings}), mtp=has_mtp)
+
     def sources(self, name: str) -> list[Source]:
         names, key, prefixes = self.model_tensors, name, [""]
         if name.startswith("layers."):
             _, layer, key = name.split(".", 2)
-            names, prefixes = (
-                self.block_tensors,
-                [p.format(layer=layer) for p in self.block_prefixes],
-            )
+            names = self.block_tensors
+            prefixes = [prefix.format(layer=layer) for prefix in self.block_prefixes]
         elif name.startswith("mtp.block.") and self.mtp_prefix:
             names, key, prefixes = self.block_tensors, name.split(".", 2)[2], [self.mtp_prefix]
         require(key in names, f"the config asks for {name}, which this family does not store")
@@ -45,12 +56,6 @@ class Family:
             for source in (found if isinstance(found, list) else [found])
         ]
 
-    def with_optional_parts(self, config: ModelConfig, stored: Collection[str]) -> ModelConfig:
-        """transformers drops the MTP block when it saves, yet keeps it in the config."""
-        prefix = self.mtp_prefix
-        has_mtp = prefix is not None and any(name.startswith(prefix) for name in stored)
-        return dataclasses.replace(config, mtp=has_mtp)
-
 
 def require_settings(settings: Settings, **only: Any) -> None:
     """Refuses other values of keys that would change the result."""
@@ -59,42 +64,18 @@ def require_settings(settings: Settings, **only: Any) -> None:
             raise InputError(f"{key}={settings[key]!r} is not supported, only {supported!r}")
 
 
-def read_rope(parameters: Settings, settings: Settings) -> Rope:
-    kind = parameters.get("rope_type", parameters.get("type", "default"))
-    require_choice("rope_type", kind, ("default", "yarn"))
-    theta = parameters.get("rope_theta") or settings.get("rope_theta") or 10_000.0
-    if kind == "default":
-        return Rope(theta)
-
-    require_settings(parameters, truncate=True, mscale=None, mscale_all_dim=None)
-    original = parameters.get("original_max_position_embeddings")
-    original = original or settings["max_position_embeddings"]
-    factor = parameters["factor"] or settings["max_position_embeddings"] / original
-    magnitude = parameters.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
-    betas = parameters.get("beta_fast") or 32.0, parameters.get("beta_slow") or 1.0
-    return Rope(theta, Yarn(factor, original, *betas, magnitude))
-
-
-def rope_parameters(settings: Settings) -> Settings:
-    return settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-
-
-def read_attention(settings: Settings, **particulars: Any) -> AttentionConfig:
-    heads = settings["num_attention_heads"]
-    require_settings(rope_parameters(settings), partial_rotary_factor=1.0)
-    require_settings(settings, partial_rotary_factor=1.0, quantization_config=None)
-    return AttentionConfig(
-        num_heads=heads,
-        num_kv_heads=settings.get("num_key_value_heads") or heads,
-        head_dim=settings.get("head_dim") or settings["hidden_size"] // heads,
-        rope=read_rope(rope_parameters(settings), settings),
-        bias=settings.get("attention_bias", False),
-        **particulars,
-    )
-
-
 def read_decoder(settings: Settings, **particulars: Any) -> ModelConfig:
-    require_settings(settings, hidden_act="silu", attention_dropout=0.0)
+    require_settings(
+        settings,
+        hidden_act="silu",
+        attention_dropout=0.0,
+        mlp_bias=False,
+        router_jitter_noise=0.0,
+        moe_layer_freq=1,
+        is_causal=True,
+        per_layer_config=None,
+        dual_chunk_attention_config=None,
+    )
     return ModelConfig(
         vocab_size=settings["vocab_size"],
         d_model=settings["hidden_size"],
@@ -105,12 +86,93 @@ def read_decoder(settings: Settings, **particulars: Any) -> ModelConfig:
     )
 
 
-def read_balance_loss(settings: Settings) -> dict[str, Any]:
+def write_decoder(config: ModelConfig) -> dict[str, Any]:
+    return {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.d_model,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": config.attention.num_heads,
+        "rms_norm_eps": config.norm_eps,
+        "tie_word_embeddings": config.tie_embeddings,
+        "hidden_act": "silu",
+    } | ({"num_experts_per_tok": config.router.top_k} if config.router else {})
+
+
+def read_router(settings: Settings, *count_keys: str, **particulars: Any) -> RouterConfig:
     """transformers adds its loss only with `output_router_logits`, and without 1/top_k."""
-    if not settings.get("output_router_logits"):
-        return {}
-    coefficient = settings.get("router_aux_loss_coef", 0.001) * settings["num_experts_per_tok"]
-    return {"expert_loss": coefficient, "loss_scope": "all_layers"}
+    top_k = settings["num_experts_per_tok"]
+    if settings.get("output_router_logits"):
+        coefficient = settings.get("router_aux_loss_coef", 0.001) * top_k
+        particulars |= {"expert_loss": coefficient, "loss_scope": "all_layers"}
+    key = next((key for key in count_keys if settings.get(key)), count_keys[0])
+    return RouterConfig(settings[key], top_k, **particulars)
+
+
+def read_deepseek_moe(settings: Settings, *, rated_by: int, **router: Any) -> dict[str, Any]:
+    """Dense first layers, shared experts and groups; transformers gives them no balance loss."""
+    count, keep = settings.get("n_group") or 1, settings.get("topk_group") or 1
+    layers = min(settings.get("first_k_dense_replace") or 0, settings["num_hidden_layers"])
+    return {
+        "router": RouterConfig(
+            settings["n_routed_experts"],
+            settings["num_experts_per_tok"],
+            groups=None if keep == count else Groups(count, keep, rated_by),
+            scale=settings.get("routed_scaling_factor", 1.0),
+            **router,
+        ),
+        "d_expert": settings["moe_intermediate_size"],
+        "shared_experts": settings["n_shared_experts"] or 0,
+        "dense_layers": tuple(range(layers)),
+        "d_dense": settings.get("intermediate_size"),
+    }
+
+
+def write_deepseek_moe(config: Any) -> dict[str, Any]:
+    router, groups = config.router, config.router.groups
+    shared_width = config.shared_experts * (config.d_shared or config.d_expert)
+    return {
+        "n_routed_experts": router.num_experts,
+        "n_group": groups.count if groups else 1,
+        "topk_group": groups.keep if groups else 1,
+        "routed_scaling_factor": float(router.scale),
+        "norm_topk_prob": router.normalize,
+        "moe_intermediate_size": config.d_expert,
+        # transformers always builds a shared expert.
+        "n_shared_experts": max(shared_width // config.d_expert, 1),
+        "first_k_dense_replace": len(config.dense_layers),
+        "intermediate_size": config.d_dense or config.d_expert,
+    }
+
+
+def read_full_layers(types: list[str], settings: Settings) -> tuple[int, ...]:
+    layers = settings["num_hidden_layers"]
+    require(len(types) == layers, f"layer_types must name each of the {layers} layers")
+    for kind in types:
+        require_choice("each of layer_types", kind, ("full_attention", "sliding_attention"))
+    return tuple(layer for layer, kind in enumerate(types) if kind == "full_attention")
+
+
+def write_layer_types(config: Any) -> list[str]:
+    specs = config.layer_specs()
+    return ["sliding_attention" if spec.attention.window else "full_attention" for spec in specs]
+
+
+def mlp_tensors(ours: str, theirs: str) -> Names:
+    return {
+        f"{ours}.{m}.kernel": Source(f"{theirs}.{m}_proj.weight") for m in ("gate", "up", "down")
+    }
+
+
+def linear_tensors(**names: str) -> Names:
+    """Attention's projections, by our name and theirs."""
+    return {
+        f"attention.{ours}.{array}": source
+        for ours, theirs in names.items()
+        for array, source in (
+            ("kernel", Source(f"self_attn.{theirs}.weight")),
+            ("bias", as_is(f"self_attn.{theirs}.bias")),
+        )
+    }
 
 
 MODEL_TENSORS: Names = {
@@ -118,12 +180,25 @@ MODEL_TENSORS: Names = {
     "readout.norm.gain": as_is("model.norm.weight"),
     "head": as_is("lm_head.weight"),
 }
-_PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
 ATTENTION_TENSORS: Names = {
     "attention_norm.gain": as_is("input_layernorm.weight"),
     "ffn_norm.gain": as_is("post_attention_layernorm.weight"),
     "attention.query_norm.gain": as_is("self_attn.q_norm.weight"),
     "attention.key_norm.gain": as_is("self_attn.k_norm.weight"),
-    **{f"attention.{a}.kernel": Source(f"self_attn.{b}.weight") for a, b in _PROJECTIONS.items()},
-    **{f"attention.{a}.bias": as_is(f"self_attn.{b}.bias") for a, b in _PROJECTIONS.items()},
+    **linear_tensors(query="q_proj", key="k_proj", value="v_proj", output="o_proj"),
+}
+FUSED_EXPERTS = {
+    "gate": Source("mlp.experts.gate_up_proj", "first_half"),
+    "up": Source("mlp.experts.gate_up_proj", "second_half"),
+    "down": Source("mlp.experts.down_proj"),
+}
+FFN_TENSORS: Names = {
+    "ffn.router.kernel": Source("mlp.gate.weight"),
+    "ffn.router.bias": as_is("mlp.gate.e_score_correction_bias"),
+    **{
+        f"ffn.experts.{m}": [Source(f"mlp.experts.{{expert}}.{m}_proj.weight"), fused]
+        for m, fused in FUSED_EXPERTS.items()
+    },
+    **mlp_tensors("ffn.shared", "mlp.shared_experts"),
+    **mlp_tensors("ffn", "mlp"),
 }

@@ -4,19 +4,19 @@ from typing import Any
 
 from moe_jax.errors import require, require_choice
 from moe_jax.hf.families import common
+from moe_jax.hf.families.attention import read_rope, rope_parameters, write_rope
 from moe_jax.hf.sources import Source, as_is
 from moe_jax.layers.compressed import CompressedAttentionConfig, IndexerConfig
 from moe_jax.layers.residual import HyperConfig
 from moe_jax.layers.rope import Rope
 from moe_jax.models.config import ModelConfig
-from moe_jax.routing import RouterConfig
 
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _KIND_OF_TYPE = {"sliding_attention": "window", _SPARSE: "sparse", _HEAVY: "heavy"}
 _KIND_OF_RATIO = {0: "window", 4: "sparse", 128: "heavy"}
 
 
-def _config(settings: common.Settings) -> ModelConfig:
+def _read(settings: common.Settings) -> ModelConfig:
     common.require_settings(
         settings,
         norm_topk_prob=True,
@@ -24,11 +24,7 @@ def _config(settings: common.Settings) -> ModelConfig:
         num_key_value_heads=1,
         topk_method="noaux_tc",
         attention_bias=False,
-        mlp_bias=False,
-        router_jitter_noise=0.0,
     )
-    quantization = settings.get("quantization_config") or {}
-    common.require_settings(quantization, quant_method="fp8", weight_block_size=[128, 128])
     for key in settings:
         require(not key.startswith("dspark_"), f"{key}: the DSpark draft module is not supported")
     score = settings.get("scoring_func", "sqrtsoftplus")
@@ -38,13 +34,12 @@ def _config(settings: common.Settings) -> ModelConfig:
         settings,
         attention=_attention(settings),
         attention_prefix=_kinds(settings),
-        router=RouterConfig(
-            settings["n_routed_experts"],
-            settings["num_experts_per_tok"],
+        router=common.read_router(
+            settings,
+            "n_routed_experts",
             score=score,
             scale=settings.get("routed_scaling_factor", 1.5),
             bias_update="sign",
-            **common.read_balance_loss(settings),
         ),
         d_expert=settings["moe_intermediate_size"],
         shared_experts=1,
@@ -57,6 +52,40 @@ def _config(settings: common.Settings) -> ModelConfig:
         ),
         mtp_loss=0.0,
     )
+
+
+def _write(config: Any) -> dict[str, Any]:
+    attention, hyper = config.attention, config.hyper_connections or HyperConfig()
+    ratio_of = {kind: ratio for ratio, kind in _KIND_OF_RATIO.items()}
+    ratios = [ratio_of[spec.attention.kind] for spec in config.layer_specs()]
+    return write_rope(attention.compressed_rope) | {
+        "rope_theta": float(attention.window_rope.theta),
+        "compress_rope_theta": float(attention.compressed_rope.theta),
+        "num_key_value_heads": 1,
+        "head_dim": attention.head_dim,
+        "qk_rope_head_dim": attention.rope_dim,
+        "q_lora_rank": attention.query_rank,
+        "o_groups": attention.output_groups,
+        "o_lora_rank": attention.output_rank,
+        "sliding_window": attention.window,
+        "compress_ratios": ratios + [0] * config.mtp,
+        "compress_rate_csa": attention.sparse_ratio,
+        "compress_rate_hca": attention.heavy_ratio,
+        "index_n_heads": attention.indexer.num_heads,
+        "index_head_dim": attention.indexer.head_dim,
+        "index_topk": attention.indexer.top_k,
+        "n_routed_experts": config.router.num_experts,
+        "n_shared_experts": 1,
+        "scoring_func": config.router.score,
+        "routed_scaling_factor": float(config.router.scale),
+        "moe_intermediate_size": config.d_expert,
+        "num_hash_layers": config.hash_layers,
+        "num_nextn_predict_layers": int(config.mtp),
+        "swiglu_limit": float(config.swiglu_limit or 10),
+        "hc_mult": hyper.streams,
+        "hc_sinkhorn_iters": hyper.sinkhorn_iterations,
+        "hc_eps": hyper.eps,
+    }
 
 
 def _attention(settings: common.Settings) -> CompressedAttentionConfig:
@@ -85,7 +114,7 @@ def _attention(settings: common.Settings) -> CompressedAttentionConfig:
 
 def _rope_dim(settings: common.Settings) -> int:
     share = settings.get("partial_rotary_factor")
-    for table in common.rope_parameters(settings).values():
+    for table in rope_parameters(settings).values():
         if isinstance(table, dict):
             share = share or table.get("partial_rotary_factor")
             common.require_settings(table, partial_rotary_factor=share)
@@ -93,13 +122,11 @@ def _rope_dim(settings: common.Settings) -> int:
 
 
 def _ropes(settings: common.Settings) -> tuple[Rope, Rope]:
-    tables = common.rope_parameters(settings)
+    tables = rope_parameters(settings)
     if "compress" not in tables:
         theta = settings.get("compress_rope_theta", 160_000.0)
         tables = {"main": {}, "compress": {"attention_factor": 1.0, **tables, "rope_theta": theta}}
-    return common.read_rope(tables["main"], settings), common.read_rope(
-        tables["compress"], settings
-    )
+    return read_rope(tables["main"], settings), read_rope(tables["compress"], settings)
 
 
 def _kinds(settings: common.Settings) -> tuple[str, ...]:
@@ -143,8 +170,11 @@ def _compressor(path: str) -> common.Names:
 _MATRICES = {"gate": "w1", "down": "w2", "up": "w3"}
 
 DEEPSEEK_V4 = common.Family(
-    _config,
-    {
+    architecture="DeepseekV4ForCausalLM",
+    read=_read,
+    write=_write,
+    attention=CompressedAttentionConfig,
+    model_tensors={
         "embedding": [as_is("embed.weight"), as_is("model.embed_tokens.weight")],
         "head": as_is("head.weight"),
         "readout.norm.gain": [as_is("norm.weight"), as_is("model.norm.weight")],
@@ -156,7 +186,7 @@ DEEPSEEK_V4 = common.Family(
         "mtp.readout.norm.gain": as_is("mtp.0.norm.weight"),
         **_gates("mtp.readout.collapse", "mtp.0.hc_head_"),
     },
-    {
+    block_tensors={
         **_gates("attention_connection", "hc_attn_"),
         "attention_norm.gain": as_is("attn_norm.weight"),
         "attention.query_down.kernel": Source("attn.wq_a.weight"),

@@ -1,21 +1,21 @@
 """IBM Granite MoE."""
 
+from typing import Any
+
 from moe_jax.hf.families import common
+from moe_jax.hf.families.attention import (
+    read_attention,
+    write_attention,
+)
 from moe_jax.hf.sources import Source
 from moe_jax.models.config import ModelConfig
-from moe_jax.routing import RouterConfig
 
 
-def _config(settings: common.Settings) -> ModelConfig:
+def _read(settings: common.Settings) -> ModelConfig:
     return common.read_decoder(
         settings,
-        attention=common.read_attention(settings, scale=settings.get("attention_multiplier", 1.0)),
-        router=RouterConfig(
-            settings["num_local_experts"],
-            settings["num_experts_per_tok"],
-            select_by="logit",
-            **common.read_balance_loss(settings),
-        ),
+        attention=read_attention(settings, scale=settings.get("attention_multiplier", 1.0)),
+        router=common.read_router(settings, "num_local_experts", select_by="logit"),
         d_expert=settings["intermediate_size"],
         embedding_scale=settings.get("embedding_multiplier", 1.0),
         residual_scale=settings.get("residual_multiplier", 1.0),
@@ -23,18 +23,30 @@ def _config(settings: common.Settings) -> ModelConfig:
     )
 
 
+def _write(config: Any) -> dict[str, Any]:
+    return write_attention(config.attention) | {
+        "attention_multiplier": config.attention.scale or config.attention.head_dim**-0.5,
+        "num_local_experts": config.router.num_experts,
+        "intermediate_size": config.d_expert,
+        "embedding_multiplier": config.embedding_scale,
+        "residual_multiplier": config.residual_scale,
+        "logits_scaling": 1 / config.logit_scale,
+    }
+
+
 _GATE_UP = "block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"
 _DOWN = "block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"
 _ROUTER = "block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"
 
 GRANITE_MOE = common.Family(
-    _config,
-    common.MODEL_TENSORS,
-    {
+    architecture="GraniteMoeForCausalLM",
+    read=_read,
+    write=_write,
+    block_tensors={
         **common.ATTENTION_TENSORS,
         "ffn.router.kernel": [Source(name) for name in _ROUTER],
-        "ffn.experts.gate": [Source(name, "gate_half") for name in _GATE_UP],
-        "ffn.experts.up": [Source(name, "up_half") for name in _GATE_UP],
+        "ffn.experts.gate": [Source(name, "first_half") for name in _GATE_UP],
+        "ffn.experts.up": [Source(name, "second_half") for name in _GATE_UP],
         "ffn.experts.down": [Source(name) for name in _DOWN],
     },
 )

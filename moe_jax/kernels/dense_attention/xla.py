@@ -13,13 +13,15 @@ from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.products import product
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4,))
-def attend(queries: Array, keys: Array, values: Array, span: Span, scale: float) -> Array:
-    return _forward(queries, keys, values, span, scale)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
+def attend(
+    queries: Array, keys: Array, values: Array, span: Span, sink: Array | None, scale: float
+) -> Array:
+    return _forward(queries, keys, values, span, sink, scale)[0]
 
 
 def _forward(
-    queries: Array, keys: Array, values: Array, span: Span, scale: float
+    queries: Array, keys: Array, values: Array, span: Span, sink: Array | None, scale: float
 ) -> tuple[Array, Any]:
     groups, block = keys.shape[2], _block_size(keys.shape[1])
     all_keys, all_values = _by_head(keys, block), _by_head(values, block)
@@ -36,9 +38,12 @@ def _forward(
             output = decay * output + product("bgqk,bgkd->bgqd", weights.astype(v.dtype), v)
             return output, new_top, decay * mass + weights.sum(-1, keepdims=True)
 
-        zeros = jnp.zeros_like(q, jnp.float32)
+        zeros = jnp.zeros_like(q, jnp.float32, shape=(*q.shape[:3], values.shape[3]))
         # Starting above MASKED gives masked keys no weight even before a real one is seen.
         start = zeros, zeros[..., :1] + MASKED / 2, zeros[..., :1]
+        if sink is not None:
+            sinks = jnp.broadcast_to(sink[:, None], (*chunk[0].shape[:3], 1))
+            start = zeros, jnp.maximum(start[1], _fold(sinks, groups)), start[2] + 1
         output, top, mass = span.over_blocks(block, add_block, start)
         mass = jnp.maximum(mass, 1e-30)
         results = (output / mass).astype(q.dtype), top + jnp.log(mass)
@@ -46,11 +51,11 @@ def _forward(
 
     chunk_size = _block_size(queries.shape[1])
     _, (output, log_mass) = over_chunks(attend_chunk, None, (queries, span), chunk_size)
-    return output, (queries, keys, values, span, output, log_mass)
+    return output, (queries, keys, values, span, sink, output, log_mass)
 
 
 def _backward(scale: float, residuals: Any, doutput: Array) -> tuple[Any, ...]:
-    queries, keys, values, span, output, log_mass = residuals
+    queries, keys, values, span, sink, output, log_mass = residuals
     groups, block = keys.shape[2], _block_size(keys.shape[1])
     all_keys, all_values = _by_head(keys, block), _by_head(values, block)
     baseline = jnp.sum(output.astype(jnp.float32) * doutput, axis=-1, keepdims=True)
@@ -80,7 +85,8 @@ def _backward(scale: float, residuals: Any, doutput: Array) -> tuple[Any, ...]:
         _block_size(queries.shape[1]),
     )
     dkeys, dvalues = (x.swapaxes(1, 2)[:, : keys.shape[1]].astype(keys.dtype) for x in dkv)
-    return dqueries, dkeys, dvalues, None
+    dsink = None if sink is None else -(jnp.exp(sink[:, None] - log_mass) * baseline).sum((0, 1, 3))
+    return dqueries, dkeys, dvalues, None, dsink
 
 
 attend.defvjp(_forward, _backward)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.errors import require, require_shape
 from moe_jax.kernels.common import Implementation, check_implementation, device_class
 from moe_jax.kernels.experts import cpu, grouped, reference
-from moe_jax.kernels.experts.mlp import Activation, ExpertMatrices, SwiGLU
+from moe_jax.kernels.experts.mlp import Activation, ExpertExtras, ExpertMatrices, SwiGLU
 from moe_jax.kernels.experts.xla import BatchedProducts
 from moe_jax.varying import vary_together
 
@@ -22,6 +22,7 @@ def apply_experts(
     experts: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
     matrices: ExpertMatrices,
+    extras: ExpertExtras = ExpertExtras(),  # noqa: B008 (frozen)
     *,
     activation: Activation = SwiGLU(),  # noqa: B008 (frozen)
     implementation: Implementation | None = None,
@@ -40,10 +41,14 @@ def apply_experts(
     stacks = matrices
     if layer is not None:
         matrices = ExpertMatrices(*(stack[layer] for stack in stacks))
+        extras = jax.tree.map(lambda stack: stack[layer], extras)
     _check_shapes(x, experts, weights, matrices)
+    _check_extras(matrices, extras)
     if not experts.size:
         return jnp.zeros_like(x)
-    operands = vary_together((x, experts.astype(jnp.int32), weights.astype(jnp.float32), matrices))
+    operands = vary_together(
+        (x, experts.astype(jnp.int32), weights.astype(jnp.float32), matrices, extras)
+    )
     if implementation == "reference":
         return reference.apply_experts(*operands, activation)
 
@@ -60,7 +65,7 @@ def apply_experts(
         kernel = kernel if obstacle else pallas
 
     if device == "cpu" and layer is not None:
-        return cpu.apply_layer(*operands[:3], stacks, activation, layer)
+        return cpu.apply_layer(*operands[:3], stacks, extras, activation, layer)
     if device == "cpu":
         return cpu.apply_experts(*operands, activation)
     # A host with an accelerator may still place this call on its CPU.
@@ -81,6 +86,18 @@ def _check_shapes(x: Array, experts: Array, weights: Array, matrices: ExpertMatr
     require_shape("matrices.gate", matrices.gate, (num_experts, d_model, d_expert))
     require_shape("matrices.up", matrices.up, matrices.gate.shape)
     require_shape("matrices.down", matrices.down, (num_experts, d_expert, d_model))
+
+
+def _check_extras(matrices: ExpertMatrices, extras: ExpertExtras) -> None:
+    require((extras.left is None) == (extras.right is None), "pass extras.left and .right together")
+    for i, name in enumerate(matrices._fields):
+        num_experts, inputs, outputs = matrices[i].shape
+        if extras.bias is not None:
+            require_shape(f"extras.bias.{name}", extras.bias[i], (num_experts, outputs))
+        if extras.left is not None and extras.right is not None:
+            rank = extras.left[i].shape[-1]
+            require_shape(f"extras.left.{name}", extras.left[i], (num_experts, inputs, rank))
+            require_shape(f"extras.right.{name}", extras.right[i], (num_experts, rank, outputs))
 
 
 def _pallas_kernel(name: str) -> Any:

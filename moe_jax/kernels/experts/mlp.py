@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +17,74 @@ class ExpertMatrices(NamedTuple):
     down: Float[Array, "*experts d_expert d_model"]
 
 
+Times = Callable[[Array, Array], Array]
+"""Multiplies each row by its own expert's matrix."""
+
+
+class ExpertExtras(NamedTuple):
+    """What each projection may add to `rows @ matrix`: `bias + rows @ left @ right`.
+
+    With the low-rank factors (LoRA), the matrices are frozen and get no gradient.
+    """
+
+    bias: ExpertMatrices | None = None
+    """Each [experts, outputs]."""
+    left: ExpertMatrices | None = None
+    """Each [experts, inputs, rank]."""
+    right: ExpertMatrices | None = None
+    """Each [experts, rank, outputs]."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.bias is None and self.left is None
+
+    def of_gate_and_up(self, times: Times, rows: Array) -> Float[Array, "rows 2*d_expert"]:
+        ones = jnp.ones_like(rows[:, 0])
+        return jnp.concatenate([self._term(times, i, rows, ones) for i in range(2)], axis=1)
+
+    def of_down(self, times: Times, hidden: Array, weights: Array) -> Float[Array, "rows d_model"]:
+        """`hidden` already carries the routing weights, and the bias needs them too."""
+        return self._term(times, 2, hidden, weights.astype(hidden.dtype))
+
+    def pull_back_gate_and_up(self, times: Times, rows: Array, cotangent: Array) -> Any:
+        """The gradients of these extras and of `rows`."""
+        if self.is_empty:
+            return self, 0
+        _, pull_back = jax.vjp(lambda extras, rows: extras.of_gate_and_up(times, rows), self, rows)
+        return pull_back(cotangent.astype(jnp.float32))
+
+    def pull_back_down(self, times: Times, hidden: Array, weights: Array, cotangent: Array) -> Any:
+        """The gradients of these extras, of `hidden` and of `weights`."""
+        if self.is_empty:
+            return self, 0, 0
+        _, pull_back = jax.vjp(lambda extras, *a: extras.of_down(times, *a), self, hidden, weights)
+        return pull_back(cotangent.astype(jnp.float32))
+
+    def _term(self, times: Times, projection: int, rows: Array, bias_weights: Array) -> Array:
+        terms = []
+        if self.bias is not None:
+            terms.append(times(bias_weights[:, None], self.bias[projection][..., None, :]))
+        if self.left is not None and self.right is not None:
+            low_rank = times(rows, self.left[projection]).astype(rows.dtype)
+            terms.append(times(low_rank, self.right[projection]))
+        return sum(terms[1:], terms[0].astype(jnp.float32))
+
+
 @dataclasses.dataclass(frozen=True)
 class SwiGLU:
-    """`silu(gate) * up`. With a `limit`, both inputs are clamped as in DeepSeek-V4."""
+    """`gate * sigmoid(alpha * gate) * (up + offset)`, which by default is `silu(gate) * up`.
+
+    With a `limit`, both inputs are clamped first, as in DeepSeek-V4 and gpt-oss.
+    """
 
     limit: float | None = None
+    alpha: float = 1.0
+    offset: float = 0.0
 
     def __call__(self, gate: Array, up: Array) -> Array:
         if self.limit is not None:
             gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
-        return jax.nn.silu(gate) * up
+        return gate * jax.nn.sigmoid(self.alpha * gate) * (up + self.offset)
 
 
 def weighted_hidden(

@@ -22,13 +22,21 @@ from moe_jax.kernels.indexer import (
 )
 from moe_jax.kernels.products import product
 from moe_jax.kernels.sparse_attention import sparse_attention
-from moe_jax.layers.basic import Linear, RMSNorm, init_matrix, layer_input, model_cut, rms
+from moe_jax.layers.basic import (
+    Linear,
+    RMSNorm,
+    init_matrix,
+    init_sink,
+    layer_input,
+    model_cut,
+    rms,
+)
 from moe_jax.layers.calling import call_layer, decode_layer
 from moe_jax.layers.compressed.compressor import Compressor, CompressorCache
 from moe_jax.layers.compressed.config import CompressedAttentionConfig
 from moe_jax.layers.compressed.history import extend_history
 from moe_jax.layers.compressed.indexer import Indexer, IndexerStats
-from moe_jax.sharding import Axes, Cut, Layout, Shard, new_weight
+from moe_jax.sharding import Axes, Cut, Layout, Shard
 
 
 class CompressedCache(NamedTuple):
@@ -75,15 +83,7 @@ class CompressedSparseAttention(nnx.Module):
         )
         self.kv = Linear(d_model, config.head_dim, **init)
         self.kv_norm = RMSNorm(config.head_dim, eps=norm_eps, param_dtype=param_dtype)
-        self.sink = new_weight(
-            None,
-            (config.num_heads,),
-            0,
-            (by_group,),
-            param_dtype=jnp.float32,
-            axes=axes,
-            exact=True,
-        )
+        self.sink = init_sink(config.num_heads, by_group, axes)
         self.output_down = init_matrix(
             (groups, width // groups, config.output_rank),
             (by_group, Cut("fsdp", width // groups), None),

@@ -1,0 +1,127 @@
+"""DeepSeek-V2 and V3 (which R1 and Kimi K2 are too), with latent attention."""
+
+from typing import Any
+
+from moe_jax.errors import require_choice
+from moe_jax.hf.families import common
+from moe_jax.hf.families.attention import (
+    read_rope,
+    rope_parameters,
+    write_rope,
+    yarn_magnitude,
+)
+from moe_jax.hf.sources import as_is
+from moe_jax.layers.latent import LatentAttentionConfig
+from moe_jax.models.config import ModelConfig
+
+
+def _read_attention(settings: common.Settings, interleaved: bool) -> LatentAttentionConfig:
+    heads, parameters = settings["num_attention_heads"], rope_parameters(settings)
+    common.require_settings(settings, num_key_value_heads=heads, sliding_window=None)
+    common.require_settings({**settings, **parameters}, partial_rotary_factor=1.0)
+    rope, scale = read_rope(parameters, settings), None
+    head_dim, rope_dim = settings["qk_nope_head_dim"], settings["qk_rope_head_dim"]
+    if (strength := parameters.get("mscale_all_dim")) and parameters.get("factor"):
+        scale = yarn_magnitude(parameters["factor"], strength) ** 2 * (head_dim + rope_dim) ** -0.5
+    return LatentAttentionConfig(
+        num_heads=heads,
+        kv_rank=settings["kv_lora_rank"],
+        query_rank=settings.get("q_lora_rank", 1536),
+        head_dim=head_dim,
+        rope_dim=rope_dim,
+        value_dim=settings["v_head_dim"],
+        rope=rope,
+        rope_pairs="adjacent" if interleaved else "halves",
+        scale=scale,
+        bias=settings.get("attention_bias", False),
+    )
+
+
+def _write_v3(config: Any) -> dict[str, Any]:
+    attention = config.attention
+    rope, yarn = write_rope(attention.rope), attention.rope.yarn
+    if yarn and yarn.factor > 1 and attention.scale:
+        magnitude = (attention.scale * (attention.head_dim + attention.rope_dim) ** 0.5) ** 0.5
+        rope["rope_scaling"]["mscale_all_dim"] = (magnitude - 1) / (yarn_magnitude(yarn.factor) - 1)
+    return {
+        **rope,
+        **common.write_deepseek_moe(config),
+        "num_key_value_heads": attention.num_heads,
+        "kv_lora_rank": attention.kv_rank,
+        "q_lora_rank": attention.query_rank,
+        "qk_nope_head_dim": attention.head_dim,
+        "qk_rope_head_dim": attention.rope_dim,
+        "v_head_dim": attention.value_dim,
+        "rope_interleave": attention.rope_pairs == "adjacent",
+        "attention_bias": attention.bias,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+    }
+
+
+def _read_v3(settings: common.Settings) -> ModelConfig:
+    common.require_settings(settings, scoring_func="sigmoid", topk_method="noaux_tc")
+    router = {
+        "score": "sigmoid",
+        "bias_update": "sign",
+        "normalize": bool(settings["norm_topk_prob"]),
+    }
+    return common.read_decoder(
+        settings,
+        attention=_read_attention(settings, settings.get("rope_interleave", True)),
+        **common.read_deepseek_moe(settings, rated_by=2, **router),
+    )
+
+
+def _write_v2(config: Any) -> dict[str, Any]:
+    method = "group_limited_greedy" if config.router.groups else "greedy"
+    return _write_v3(config) | {"scoring_func": "softmax", "topk_method": method}
+
+
+def _read_v2(settings: common.Settings) -> ModelConfig:
+    # transformers ignores norm_topk_prob here, and DeepSeek's own code does not.
+    common.require_settings(
+        settings, scoring_func="softmax", norm_topk_prob=False, rope_interleave=True
+    )
+    method = settings.get("topk_method", "greedy")
+    require_choice("topk_method", method, ("greedy", "group_limited_greedy"))
+    if method == "greedy":
+        settings = {**settings, "n_group": 1, "topk_group": 1}
+    return common.read_decoder(
+        settings,
+        attention=_read_attention(settings, interleaved=True),
+        **common.read_deepseek_moe(settings, rated_by=1, normalize=False),
+    )
+
+
+_TENSORS: common.Names = {
+    **common.ATTENTION_TENSORS,
+    **common.FFN_TENSORS,
+    **common.linear_tensors(query_down="q_a_proj", kv_down="kv_a_proj_with_mqa", kv_up="kv_b_proj"),
+    **common.linear_tensors(query_up="q_b_proj"),
+    "attention.query_norm.gain": as_is("self_attn.q_a_layernorm.weight"),
+    "attention.kv_norm.gain": as_is("self_attn.kv_a_layernorm.weight"),
+}
+DEEPSEEK_V2 = common.Family(
+    architecture="DeepseekV2ForCausalLM",
+    read=_read_v2,
+    write=_write_v2,
+    defaults={"n_shared_experts": 2},
+    attention=LatentAttentionConfig,
+    block_tensors=_TENSORS,
+)
+DEEPSEEK_V3 = common.Family(
+    architecture="DeepseekV3ForCausalLM",
+    read=_read_v3,
+    write=_write_v3,
+    defaults={
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "routed_scaling_factor": 2.5,
+        "norm_topk_prob": True,
+        "first_k_dense_replace": 3,
+    },
+    attention=LatentAttentionConfig,
+    block_tensors=_TENSORS,
+)

@@ -1,0 +1,106 @@
+"""Finds the family, and the config.json, that describe a model."""
+
+import dataclasses
+import math
+from typing import Any
+
+from flax.traverse_util import flatten_dict
+
+from moe_jax.errors import InputError
+from moe_jax.hf.families import FAMILIES
+from moe_jax.hf.families.common import Settings, write_decoder
+from moe_jax.layers.compressed import CompressedAttentionConfig
+from moe_jax.models.config import LayerSpec, ModelConfig
+from moe_jax.routing import RouterConfig
+
+KEPT_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "max_position_embeddings")
+PER_LAYER = (
+    *("attention", "attention_prefix", "attention_cycle", "full_layers", "router", "hash_layers"),
+    *("dense_layers", "d_dense", "d_expert", "d_shared", "shared_experts", "mtp_loss"),
+)
+
+
+def fitting_settings(config: ModelConfig, known: Settings) -> dict[str, Any]:
+    """The `known` settings if they describe the model, or else the first fitting family's."""
+    if known.get("model_type") in FAMILIES and not _differences(config, known):
+        return dict(known)
+    kept = dict.fromkeys(KEPT_SETTINGS[:3]) | {
+        key: known[key] for key in KEPT_SETTINGS if key in known
+    }
+    misses = {}
+    for name, family in FAMILIES.items():
+        if isinstance(config.attention, family.attention) and family.has_experts == bool(
+            config.router
+        ):
+            own = {"model_type": name, "architectures": [family.architecture]}
+            settings = own | kept | write_decoder(config) | family.write(config)
+            misses[name] = _differences(config, settings)
+            if not misses[name]:
+                return settings
+    reasons = [
+        f"\n  {name}: {'; '.join(misses[name][:4])}"
+        for name in sorted(misses, key=lambda name: len(misses[name]))[:3]
+    ]
+    nearest = f" The nearest:{''.join(reasons)}" if reasons else ""
+    raise InputError(f"no family that transformers reads has this model's architecture.{nearest}")
+
+
+def _differences(config: ModelConfig, settings: Settings) -> list[str]:
+    family = FAMILIES[settings["model_type"]]
+    try:
+        theirs = _facts(family.config(settings, [family.mtp_prefix or ""] * config.mtp))
+    except InputError as error:
+        return [str(error)]
+    ours = _facts(config)
+    found: dict[str, str] = {}
+    for key in ours | theirs:
+        a, b = ours.get(key), theirs.get(key)
+        if a != b and not (isinstance(a, float) and isinstance(b, float) and math.isclose(a, b)):
+            name = ".".join(part for part in key if isinstance(part, str))
+            found.setdefault(name, f"{name} is {a!r}, where it has {b!r}")
+    return list(found.values())
+
+
+def _facts(config: ModelConfig) -> dict[tuple[Any, ...], Any]:
+    """All that decides a model's outputs in evaluation, however the config spells it."""
+    facts: dict[Any, Any] = dataclasses.asdict(config)
+    facts = {key: value for key, value in facts.items() if key not in PER_LAYER}
+    specs = (*config.layer_specs(), *[config.mtp_spec()] * config.mtp)
+    return flatten_dict(facts | {layer: _layer(config, spec) for layer, spec in enumerate(specs)})
+
+
+def _layer(config: ModelConfig, spec: LayerSpec) -> dict[str, Any]:
+    attention = dataclasses.asdict(spec.attention)
+    if isinstance(spec.attention, CompressedAttentionConfig):
+        del attention["indexer"]["loss"], attention["indexer"]["target"]
+    elif spec.attention.kind == "latent":
+        attention["scale"] = (
+            attention["scale"] or (attention["head_dim"] + attention["rope_dim"]) ** -0.5
+        )
+    else:
+        attention["scale"] = attention["scale"] or attention["head_dim"] ** -0.5
+        attention["rope_dim"] = attention["rope_dim"] or attention["head_dim"]
+    if spec.router is None:
+        return {"attention": attention, "d_dense": config.d_dense}
+    return {
+        "attention": attention,
+        "router": _router(spec.router),
+        "d_expert": config.d_expert,
+        "shared_width": config.shared_experts * (config.d_shared or config.d_expert or 0),
+    }
+
+
+def _router(router: RouterConfig) -> dict[str, Any]:
+    names = "num_experts", "top_k", "zero_experts", "score", "scale", "capacity"
+    only_in_training = router.select in ("sinkhorn", "gumbel", "gumbel_after_first")
+    limits = router.groups and router.groups.keep < router.groups.count
+    # A score that rises with the logit ranks experts as the logit does.
+    is_monotone = router.score in ("softmax", "sigmoid", "sqrtsoftplus") and not limits
+    return {name: getattr(router, name) for name in names} | {
+        "select": "top_k" if only_in_training else router.select,
+        "select_by": "score" if is_monotone else router.select_by,
+        "groups": router.groups if limits else None,
+        "normalize": router.normalize or router.normalize_after_drop,
+        "gate_dtype": "float8" if router.gate_dtype == "float8" else "float32",
+        "bias_update": "sign" if router.bias_update == "quantile" else router.bias_update,
+    }

@@ -1,0 +1,174 @@
+"""Multi-head latent attention (DeepSeek-V2, arXiv:2405.04434).
+
+All heads' keys and values come from one narrow vector per token, so that vector is all that
+a cache keeps and all that context parallelism gathers.
+"""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax.errors import require, require_integers, require_numbers
+from moe_jax.kernels.chunks import Span
+from moe_jax.kernels.common import Implementation, check_implementation
+from moe_jax.kernels.dense_attention import dense_attention
+from moe_jax.kernels.products import product
+from moe_jax.layers.basic import Linear, RMSNorm, layer_input, model_cut
+from moe_jax.layers.cache import CacheStep
+from moe_jax.layers.calling import call_layer, decode_layer
+from moe_jax.layers.rope import Rope
+from moe_jax.sharding import Axes, Cut, Layout, Shard
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LatentAttentionConfig:
+    kind: Literal["latent"] = "latent"
+    num_heads: int
+    kv_rank: int
+    query_rank: int | None = None
+    """None projects the queries directly."""
+    head_dim: int = 128
+    """A key's channels that do not turn."""
+    rope_dim: int = 64
+    """Those that do, which all heads share."""
+    value_dim: int = 128
+    rope: Rope = Rope()  # noqa: RUF009 (frozen)
+    rope_pairs: Literal["adjacent", "halves"] = "adjacent"
+    scale: float | None = None
+    """Of the logits; None is `(head_dim + rope_dim) ** -0.5`."""
+    latent_eps: float = 1e-6
+    bias: bool = False
+    """Of the projections to the latents, and of the output."""
+
+    def __post_init__(self) -> None:
+        require_integers(self, "num_heads", "kv_rank", "head_dim", "rope_dim", "value_dim")
+        require(self.rope_dim % 2 == 0, f"rope_dim must be even, got {self.rope_dim}")
+        if self.query_rank is not None:
+            require_integers(self, "query_rank")
+        if self.scale is not None:
+            require_numbers(self, "scale")
+
+
+class LatentCache(NamedTuple):
+    length: Int[Array, " batch"]
+    latents: Float[Array, "batch capacity kv_rank_and_rope_dim"]
+
+
+class LatentAttention(nnx.Module):
+    def __init__(
+        self,
+        d_model: int,
+        config: LatentAttentionConfig,
+        *,
+        param_dtype: DTypeLike = jnp.float32,
+        axes: Axes | None = None,
+        implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_implementation(implementation, has_pallas=False)
+        self.d_model, self.config = d_model, config
+        self.axes, self.implementation = axes, implementation
+        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
+        heads = Cut("tensor", config.num_heads, "num_heads")
+
+        def to_heads(d_in: int, width: int) -> Linear:
+            return Linear(d_in, config.num_heads * width, (Cut("fsdp", d_in), heads), **init)
+
+        if config.query_rank:
+            self.query_down = Linear(d_model, config.query_rank, bias=config.bias, **init)
+            self.query_norm = RMSNorm(
+                config.query_rank, eps=config.latent_eps, param_dtype=param_dtype
+            )
+            self.query_up = to_heads(config.query_rank, config.head_dim + config.rope_dim)
+        else:
+            self.query = to_heads(d_model, config.head_dim + config.rope_dim)
+        self.kv_down = Linear(d_model, config.kv_rank + config.rope_dim, bias=config.bias, **init)
+        self.kv_norm = RMSNorm(config.kv_rank, eps=config.latent_eps, param_dtype=param_dtype)
+        self.kv_up = to_heads(config.kv_rank, config.head_dim + config.value_dim)
+        width, cuts = config.num_heads * config.value_dim, (heads, model_cut(d_model))
+        self.output = Linear(width, d_model, cuts, bias=config.bias, **init)
+
+    def __call__(
+        self,
+        x: Float[Array, "batch seq d_model"],
+        segment_ids: Int[Array, "batch seq"] | None = None,
+    ) -> tuple[Float[Array, "batch seq d_model"], None]:
+        x = layer_input(x, self.d_model)
+        return call_layer(LatentAttention.on_shard, self, Layout.of(self.axes), x, segment_ids)
+
+    def on_shard(self, x: Array, shard: Shard) -> tuple[Array, None]:
+        config, layout, gathered = self.config, shard.layout, shard.gathered_documents
+        x = shard.documents.zero_padding(x)
+        queries = self._queries(layout.gather_tokens(self._query_latent(x)), gathered.position)
+        latents = layout.pieces.gather(self._latents(x, shard.documents.position))
+
+        latents, turned = jnp.split(latents, [config.kv_rank], axis=-1)
+        expanded = self.kv_up(latents).reshape(*latents.shape[:2], queries.shape[2], -1)
+        keys, values = jnp.split(expanded, [config.head_dim], axis=-1)
+        turned = jnp.broadcast_to(turned[:, :, None], (*keys.shape[:3], config.rope_dim))
+        span = Span(gathered.start, gathered.start + gathered.position + gathered.real)
+        heads = self._attend(queries, jnp.concatenate([keys, turned], -1), values, span)
+        return self.output.reduce(lax.collapse(heads, 2), layout), None
+
+    def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> LatentCache:
+        shape = batch, capacity, self.config.kv_rank + self.config.rope_dim
+        return LatentCache(jnp.zeros(batch, jnp.int32), jnp.zeros(shape, dtype))
+
+    def decode(
+        self,
+        x: Float[Array, "batch seq d_model"],
+        cache: LatentCache,
+        segment_ids: Int[Array, "batch seq"] | None = None,
+    ) -> tuple[Float[Array, "batch seq d_model"], LatentCache]:
+        """Continues each row's document. A row that overruns the cache gives NaN."""
+        return decode_layer(self, layer_input(x, self.d_model), cache, segment_ids)
+
+    def decode_on_shard(
+        self, x: Array, shard: Shard, cache: LatentCache
+    ) -> tuple[Array, LatentCache]:
+        """The up-projection moves onto the queries and the output, so the cache stays narrow."""
+        config, x = self.config, shard.rows.zero_padding(x)
+        step = CacheStep(cache.length, shard.rows.real, cache.latents.shape[1])
+        latents = step.write(cache.latents, self._latents(x, step.position))
+        up = self.kv_up.matrix().astype(x.dtype).reshape(config.kv_rank, config.num_heads, -1)
+        key_up, value_up = jnp.split(up, [config.head_dim], axis=-1)
+
+        queries = self._queries(self._query_latent(x), step.position)
+        plain, turned = jnp.split(queries, [config.head_dim], axis=-1)
+        absorbed = product("bshd,rhd->bshr", plain, key_up).astype(x.dtype)
+        queries, keys = jnp.concatenate([absorbed, turned], axis=-1), latents[:, :, None]
+        mixed = self._attend(queries, keys, keys[..., : config.kv_rank], step.span)
+        heads = product("bshr,rhd->bshd", mixed, value_up).astype(x.dtype)
+        y = self.output(lax.collapse(heads, 2))
+        return step.checked(y), LatentCache(step.next_length, latents)
+
+    def _query_latent(self, x: Array) -> Array:
+        return self.query_norm(self.query_down(x)) if self.config.query_rank else x
+
+    def _queries(self, latent: Array, position: Array) -> Array:
+        queries = self.query_up(latent) if self.config.query_rank else self.query(latent)
+        width = self.config.head_dim + self.config.rope_dim
+        return self._rotate_tail(queries.reshape(*position.shape, -1, width), position)
+
+    def _latents(self, x: Array, position: Array) -> Array:
+        latent, turning = jnp.split(self.kv_down(x), [self.config.kv_rank], axis=-1)
+        return self._rotate_tail(jnp.concatenate([self.kv_norm(latent), turning], -1), position)
+
+    def _rotate_tail(self, x: Array, position: Array) -> Array:
+        rope, width = self.config.rope, self.config.rope_dim
+        if self.config.rope_pairs == "adjacent":
+            return rope.rotate_tail(x, position, width)
+        turned = rope.rotate_halves(x[..., -width:], position, width)
+        return jnp.concatenate([x[..., :-width], turned], axis=-1)
+
+    def _attend(self, queries: Array, keys: Array, values: Array, span: Span) -> Array:
+        config, use_reference = self.config, self.implementation == "reference"
+        scale = config.scale or (config.head_dim + config.rope_dim) ** -0.5
+        return dense_attention(
+            queries, keys, values, span, scale=scale, use_reference=use_reference
+        )

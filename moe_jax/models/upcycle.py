@@ -1,0 +1,59 @@
+"""Sparse upcycling (Komatsuzaki et al. 2022, arXiv:2212.05055): a dense model becomes an MoE."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from moe_jax.errors import require
+from moe_jax.models.config import ModelConfig
+from moe_jax.models.decoder import Decoder
+from moe_jax.routing import RouterConfig
+from moe_jax.routing.scores import SIGNED_SCORES
+from moe_jax.sharding import weight_shardings
+
+
+def upcycled_config(dense: ModelConfig, router: RouterConfig) -> ModelConfig:
+    require(dense.router is None, "only a dense model can be upcycled, and this one has experts")
+    require(
+        router.normalize
+        and router.scale == 1
+        and not (router.capacity or router.zero_experts or router.score in SIGNED_SCORES),
+        "an upcycled model keeps its outputs only if each token's weights add up to 1: use "
+        "normalize=True, scale=1, a positive score, and no capacity or zero_experts",
+    )
+    require(not dense.shared_experts, "shared_experts would change an upcycled model's outputs")
+    return dataclasses.replace(dense, router=router, d_expert=dense.d_dense, dense_layers=())
+
+
+def upcycle(model: Decoder, router: RouterConfig, *, rngs: nnx.Rngs) -> Decoder:
+    """A model with the same outputs, whose experts are all copies of the MLP they replace.
+
+    The routers are random, so the experts see different tokens and grow apart.
+    """
+    config = upcycled_config(model.config, router)
+    require(not nnx.state(model, nnx.LoRAParam), "upcycle a model before adding adapters to it")
+    options: dict[str, Any] = {
+        "dtype": model.dtype,
+        "param_dtype": model.embedding.dtype,
+        "axes": model.axes,
+        "implementation": model.implementation,
+        "remat": model.layers.remat,
+    }
+
+    def build(dense: Decoder, key: jax.Array) -> Decoder:
+        sparse = Decoder(config, **options, rngs=nnx.Rngs(key))
+        sparse.origin = dense.origin
+        stored = dict(nnx.to_flat_state(nnx.state(dense)))
+        for path, variable in nnx.to_flat_state(nnx.state(sparse)):
+            if path in stored:
+                variable[...] = stored[path][...]
+            elif path[-2] == "experts" and (mlp := (*path[:-2], path[-1], "kernel")) in stored:
+                variable[...] = jnp.broadcast_to(stored[mlp][..., None, :, :], variable.shape)
+        return sparse
+
+    key = rngs.params()
+    shardings = weight_shardings(jax.eval_shape(build, model, key), model.axes)
+    return jax.jit(build, out_shardings=shardings)(model, key)

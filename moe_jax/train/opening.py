@@ -1,0 +1,84 @@
+"""Makes a run's folder ready for its next step: new, or checked against what it holds."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from typing import NamedTuple, TextIO
+
+import jax
+
+from moe_jax.errors import require
+from moe_jax.train.checkpoints import Checkpoints, latest_step
+from moe_jax.train.config import RunConfig
+from moe_jax.train.corpus import RECORD, Corpus, CorpusRecord
+from moe_jax.train.hosts import is_leader, together, warn_of_idle_devices
+from moe_jax.train.models import require_runnable
+from moe_jax.train.run_folder import RunFolder
+from moe_jax.train.texts import find_files
+from moe_jax.train.tokenizer import Tokenizer
+from moe_jax.train.tokenizing import open_corpus, source_digest, tokenized_folder, write_corpus
+
+
+class OpenRun(NamedTuple):
+    corpus: Corpus
+    checkpoints: Checkpoints
+    log: TextIO | None
+
+
+@contextlib.contextmanager
+def open_run(config: RunConfig, tokenizer: Tokenizer, folder: RunFolder) -> Iterator[OpenRun]:
+    """The leader alone locks the folder, tokenizes and has a log. All map its tokens."""
+    with contextlib.ExitStack() as stack:
+        with together():
+            require_runnable(config, training=True)
+            if is_leader():
+                stack.enter_context(folder.locked())
+                _claim(folder, config, tokenizer)
+                warn_of_idle_devices(config)
+        with together():
+            if jax.process_count() > 1:
+                folder.require_shared(config)
+            corpus = stored_corpus(folder)
+        keep = config.train.keep_checkpoints
+        checkpoints, log = Checkpoints(folder.checkpoints, config.model, keep=keep), None
+        if is_leader():
+            log = stack.enter_context(folder.open_metrics(checkpoints.latest_step or 0))
+        yield OpenRun(corpus, checkpoints, log)
+
+
+def stored_corpus(folder: RunFolder) -> Corpus:
+    """What the run trains on, with its held-out end."""
+    place = tokenized_folder(folder.config().data) or folder.corpus
+    folder.require_same_corpus(CorpusRecord.read(place).fingerprint)
+    return Corpus.mapped(place)
+
+
+def _claim(folder: RunFolder, config: RunConfig, tokenizer: Tokenizer) -> None:
+    """Changes nothing that the folder holds until all is known to fit."""
+    if folder.record.exists():
+        folder.config()  # A folder of another format is refused before Orbax tidies it.
+    if done := latest_step(folder.checkpoints):
+        folder.require_same_run(config)
+        steps = config.train.steps
+        require(done <= steps, f"{folder.path} is at step {done}, past train.steps={steps}")
+
+    draft = folder.path / ".corpus.partial"
+    try:
+        if (place := tokenized_folder(config.data)) is None:
+            files, place = find_files(config.data.path), folder.corpus
+            source = source_digest(files, config.data, tokenizer)
+            if not (place / RECORD).exists() or CorpusRecord.read(place).source != source:
+                draft.mkdir(exist_ok=True)
+                write_corpus(files, config.data, tokenizer, place := draft, source)
+        open_corpus(place, tokenizer, config.model.vocab_size).split(config.data)
+        fingerprint = CorpusRecord.read(place).fingerprint
+        if done:
+            folder.require_same_corpus(fingerprint)
+        else:
+            shutil.rmtree(folder.base, ignore_errors=True)
+        folder.write_record(config, tokenizer, fingerprint)
+        if place == draft:
+            shutil.rmtree(folder.corpus, ignore_errors=True)
+            draft.rename(folder.corpus)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

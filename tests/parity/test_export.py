@@ -1,0 +1,130 @@
+"""What moe_jax writes, as transformers reads it."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+from flax import nnx
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import moe_jax as mj
+from moe_jax.train.models import trained_model
+from moe_jax.train.run_folder import RunFolder
+from moe_jax.train.texts import Conversation
+from moe_jax.train.tokenizer import load_tokenizer
+from tests.helpers import assert_close, normal, random_tokens
+from tests.parity.checkpoints import FAMILIES, random_model
+from tests.parity.test_families import their_logits
+from tests.train.common import CHAT, MESSAGES, TEXT, TINY, chat_tokenizer, run
+
+TOKENS = random_tokens(0, 2, 21)
+
+
+def in_transformers(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def stored(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_load_then_save_gives_the_same_bits(family, tmp_path):
+    random_model(family).bfloat16().save_pretrained(tmp_path / "theirs")
+    model = mj.load_pretrained(tmp_path / "theirs")
+    mj.save_pretrained(model, tmp_path / "ours", shard_bytes=20_000)
+    torch.testing.assert_close(
+        stored(tmp_path / "ours"), stored(tmp_path / "theirs"), rtol=0, atol=0
+    )
+    expected = their_logits(in_transformers(tmp_path / "theirs"), TOKENS)
+    assert_close(their_logits(in_transformers(tmp_path / "ours"), TOKENS), expected, 0)
+
+    # As if trained from scratch: the settings and the names are then ours.
+    model.origin = None
+    mj.save_pretrained(model, tmp_path / "new")
+    assert json.loads((tmp_path / "new" / "config.json").read_text())["model_type"] == family
+    assert_close(their_logits(in_transformers(tmp_path / "new"), TOKENS), expected)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "deepseek_v3", "qwen2_moe"])
+def test_merged_adapters_give_the_adapters_logits(family, tmp_path):
+    random_model(family).bfloat16().save_pretrained(tmp_path / "base")
+    model = mj.load_pretrained(tmp_path / "base", param_dtype=jnp.bfloat16)
+    mj.add_lora(model, mj.LoRAConfig(2), rngs=nnx.Rngs(0))
+    nnx.update(
+        model,
+        jax.tree.map(lambda x: 0.1 * normal(x.size, *x.shape), nnx.state(model, nnx.LoRAParam)),
+    )
+    mj.save_pretrained(model, tmp_path / "merged")
+    theirs = in_transformers(tmp_path / "merged")
+    assert_close(model(TOKENS)[0], their_logits(theirs, TOKENS))
+    assert (theirs.lm_head.weight is theirs.model.embed_tokens.weight) == (model.head is None)
+
+    before, after = stored(tmp_path / "base"), stored(tmp_path / "merged")
+    for name in before:
+        is_target = any(part in name for part in ("proj", "_linear")) and "bias" not in name
+        assert torch.equal(before[name].float(), after[name]) != is_target, name
+
+
+@pytest.mark.parametrize("config", ["default", "v4_tiny"])
+def test_a_run_from_scratch_exports_with_its_tokenizer(config, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    options = TINY if config == "default" else (*TINY[4:], "model.attention.indexer.num_heads=24")
+    run("train", config, *options, f"data.path={tmp_path / 'text.txt'}", "--out", tmp_path / "run")
+    run("export", tmp_path / "run", "--out", tmp_path / "export")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    text = "line é 1\nof a tiny corpus, at some length"
+    tokens = np.array([tokenizer.encode(text)])
+    assert (bytes(tokens[0].tolist()), tokenizer.decode(tokens[0])) == (text.encode(), text)
+    folder = RunFolder(tmp_path / "run")
+    logits, _ = trained_model(folder, folder.config())(tokens)
+    assert_close(logits, their_logits(in_transformers(tmp_path / "export"), tokens))
+
+
+def test_an_upcycled_llama_is_a_mixtral_with_its_logits(tmp_path):
+    dense = random_model("llama", tie_word_embeddings=True)
+    dense.save_pretrained(tmp_path / "dense")
+    model = mj.upcycle(
+        mj.load_pretrained(tmp_path / "dense"), mj.RouterConfig(4, 2), rngs=nnx.Rngs(0)
+    )
+    mj.save_pretrained(model, tmp_path / "sparse")
+    sparse = in_transformers(tmp_path / "sparse")
+    assert sparse.config.model_type == "mixtral"
+    assert_close(their_logits(sparse, TOKENS), their_logits(dense, TOKENS))
+
+
+def test_mxfp4_is_dequantised_as_by_transformers(tmp_path):
+    random_model("gpt_oss").save_pretrained(tmp_path)
+    tensors, expected = stored(tmp_path), {}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 125, blocks.shape[:3], dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        expected[name] = convert_moe_packed_tensors(blocks, scales).float()
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings = json.loads((tmp_path / "config.json").read_text())
+    settings["quantization_config"] = {"quant_method": "mxfp4"}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+
+    mj.save_pretrained(mj.load_pretrained(tmp_path), tmp_path / "plain")
+    found = in_transformers(tmp_path / "plain").state_dict()
+    torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
+
+
+def test_chat_ids_and_targets_are_the_tokenizers(tmp_path):
+    folder = chat_tokenizer(tmp_path, CHAT)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        MESSAGES, return_dict=True, return_assistant_tokens_mask=True
+    )
+    ids, spoken = load_tokenizer(str(folder)).encode_conversation(Conversation("", MESSAGES))
+    assert (ids.tolist(), spoken.tolist()) == (theirs["input_ids"], theirs["assistant_masks"])
