@@ -7,10 +7,8 @@ Each measurement runs in a process of its own, so that peak memory means somethi
 
 import argparse
 import dataclasses
-import multiprocessing
 import resource
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -19,7 +17,7 @@ from flax import nnx
 from transformers import AutoModelForCausalLM, DeepseekV4Config
 
 import moe_jax as mj
-from benchmarks.timing import compile_call, describe_machine, median_seconds
+from benchmarks.timing import compile_call, describe_machine, in_new_process, median_seconds
 from moe_jax.hf import pretrained_config
 
 HEADS, HEAD_DIM, WINDOW, TOP_K, INDEX_HEADS, INDEX_DIM = 16, 128, 128, 128, 8, 64
@@ -106,11 +104,6 @@ def plot(results, path):
         axis.grid(alpha=0.3)
     axes[0].legend()
     figure.savefig(path, dpi=110)
-
-
-def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def main():

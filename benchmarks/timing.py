@@ -1,8 +1,10 @@
 """Timing that the benchmarks share."""
 
+import multiprocessing
 import platform
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 
@@ -24,6 +26,11 @@ def median_seconds(calls, rounds):
             call()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def describe_machine():

@@ -12,6 +12,7 @@ from jax.sharding import Sharding, SingleDeviceSharding
 from moe_jax.errors import require, require_ids
 from moe_jax.hf.quantized import Tensor
 from moe_jax.hf.sources import Source
+from moe_jax.kernels.products import as_bits
 from moe_jax.models.names import Named
 from moe_jax.routing import RouterConfig
 
@@ -36,23 +37,18 @@ def read_array(
     read_layer = partial(_read_layer, leaf.shape, dtype, leaf.of_layer(sharding), read_tensor)
     if not leaf.stacked:
         return read_layer(sources[0]).block_until_ready()
-    # As integers, which a CPU updates in place where it would copy all of a bfloat16 stack.
-    bits = jnp.dtype(f"uint{8 * dtype.itemsize}")
     placed = None if isinstance(sharding, SingleDeviceSharding) else sharding
-    stack = jnp.zeros(leaf.leaf.shape, bits, device=placed)
+    stack = jnp.zeros(leaf.leaf.shape, dtype, device=placed)
     for layer, source in enumerate(sources):
-        stack = _store(stack, read_layer(source, bits), layer).block_until_ready()
-    return jax.device_put(_reinterpret(stack, dtype), placed).block_until_ready()
+        stack = _store(stack, read_layer(source), layer).block_until_ready()
+    return jax.device_put(stack, placed)
 
 
 @partial(jax.jit, donate_argnums=0)
 def _store(stack: jax.Array, array: jax.Array, layer: int) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(stack, array, layer, 0)
-
-
-@partial(jax.jit, static_argnums=1, donate_argnums=0)
-def _reinterpret(bits: jax.Array, dtype: Any) -> jax.Array:
-    return bits.view(dtype)
+    dtype = stack.dtype
+    stack, array = as_bits(stack, dtype), as_bits(array, dtype)
+    return lax.dynamic_update_index_in_dim(stack, array, layer, 0).view(dtype)
 
 
 def _read_layer(
@@ -61,7 +57,6 @@ def _read_layer(
     sharding: Sharding,
     read_tensor: Any,
     source: Source,
-    view: Any = None,
 ) -> jax.Array:
     """Reads each tensor at most once, and none of the experts that only other hosts hold."""
 
@@ -79,7 +74,6 @@ def _read_layer(
             for index, place in places:
                 place[...] = tensor[tuple(slice(part.start, part.stop) for part in index)]
 
-    blocks = {index: block.view(view or dtype) for index, block in blocks.items()}
     if isinstance(sharding, SingleDeviceSharding):
         # Not committed to its device, so that it can later be used on a mesh.
         return jax.device_put(*blocks.values())

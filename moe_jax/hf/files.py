@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the hub."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -17,15 +18,21 @@ def fetch(source: str | os.PathLike[str], *patterns: str) -> Path:
         isinstance(source, str) and not source.startswith((".", "/", "~")),
         f"{source}: no such folder",
     )
-    from huggingface_hub import snapshot_download
-
     try:
-        return Path(snapshot_download(str(source), allow_patterns=list(patterns)))
+        return _download(str(source), patterns)
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
             f"{source} is no folder, and the hub did not supply it: {reason}"
         ) from error
+
+
+@functools.cache
+def _download(repository: str, patterns: tuple[str, ...]) -> Path:
+    """Cached, because a command asks for the same files several times."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(repository, allow_patterns=list(patterns)))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def test_a_wrong_tensor_is_named(edit, message, tmp_path):
             GRANITE_SETTINGS | {"quantization_config": {"bits": 4}},
             "quantization_config.quant_method must be one of",
         ),
-        ({"model_type": "qwen3_moe"}, "'num_hidden_layers' is missing"),
+        ({"model_type": "qwen3_moe"}, "'num_experts_per_tok' is missing"),
         (V4_SETTINGS | {"norm_topk_prob": False}, "norm_topk_prob=False is not supported"),
         (V4_SETTINGS | {"n_shared_experts": 2}, "n_shared_experts=2 is not supported"),
         (V4_SETTINGS | {"compress_ratios": [2]}, "each of compress_ratios must be one of"),
