@@ -11,7 +11,8 @@ from moe_jax.cli.console import printable
 from moe_jax.errors import require_choice
 from moe_jax.hf.fit import fitting_settings
 from moe_jax.hf.origin import Origin
-from moe_jax.hf.save import require_free, save_pretrained
+from moe_jax.hf.save import save_pretrained
+from moe_jax.hf.writing import require_free
 
 
 def export_command(

@@ -33,7 +33,7 @@ def fitting_settings(config: ModelConfig, known: Settings) -> dict[str, Any]:
             config.router
         ):
             own = {"model_type": name, "architectures": [family.architecture]}
-            settings = own | kept | write_decoder(config) | family.write(config)
+            settings = own | write_decoder(config) | family.write(config) | kept
             misses[name] = _differences(config, settings)
             if not misses[name]:
                 return settings

@@ -85,7 +85,7 @@ def _open(
         config, block = family.config(settings), fp8_block(settings)
     except KeyError as error:
         raise InputError(f"{path}: {error} is missing") from error
-    except (InputError, TypeError) as error:
+    except (InputError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: {error}") from error
     folder = fetch(source, "model*.safetensors", "model.safetensors.index.json")
     tensors = pair_with_scales(_without_spares(list_tensors(folder), config, settings), block)

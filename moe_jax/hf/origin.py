@@ -19,6 +19,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "tiktoken.model",
     "generation_config.json",
 )
 Files = Mapping[str, bytes]

@@ -1,10 +1,7 @@
 """`save_pretrained`: a checkpoint that transformers reads, written a shard at a time."""
 
-import contextlib
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +12,6 @@ import numpy as np
 from flax import nnx
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from moe_jax.errors import require
 from moe_jax.hf.families import FAMILIES
@@ -25,10 +20,10 @@ from moe_jax.hf.fit import fitting_settings
 from moe_jax.hf.origin import TOKENIZER_FILES, Origin, read_files
 from moe_jax.hf.sources import Source, first_present
 from moe_jax.hf.tensors import DTYPES
+from moe_jax.hf.writing import appearing_whole, require_free, write_shards
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import named_leaves
 
-INDEX = "model.safetensors.index.json"
 FLOAT32_STATE = ("router.bias", ".sink", "phase_bias", "_connection.", ".collapse.")
 """Never narrowed on request: nearby expert biases would merge."""
 
@@ -61,7 +56,9 @@ def save_pretrained(
     dtypes = _dtypes(arrays, origin, dtype)
     for stale in ("quantization_config", "expert_dtype", "auto_map"):
         settings.pop(stale, None)
-    settings["dtype"] = settings["torch_dtype"] = np.dtype(dtypes["embedding"]).name
+    tables = (array for array in arrays if "hash_table" not in array.name)
+    largest = max(tables, key=lambda array: array.whole.size)
+    settings["dtype"] = settings["torch_dtype"] = np.dtype(dtypes[largest.name]).name
     settings |= dict.fromkeys({"num_nextn_predict_layers"} & {*settings}, int(model.config.mtp))
 
     tensors = _tensors(arrays, dtypes)
@@ -69,21 +66,11 @@ def save_pretrained(
         for _ in tensors:
             pass
         return
-    with _appearing_whole(folder) as draft:
-        _write_shards(draft, tensors, shard_bytes)
+    with appearing_whole(folder) as draft:
+        write_shards(draft, tensors, shard_bytes)
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         for name, content in files.items():
             (draft / name).write_bytes(content)
-
-
-def require_free(folder: Path, overwrite: bool) -> None:
-    held = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
-    require(overwrite or not held, f"{folder} is not empty; choose another folder, or overwrite")
-    for name in held:
-        require(
-            name in ("config.json", INDEX, *TOKENIZER_FILES) or name.endswith(".safetensors"),
-            f"{folder / name} is no part of a checkpoint, and overwriting would remove it",
-        )
 
 
 class _Array(NamedTuple):
@@ -180,60 +167,3 @@ def _tensors(arrays: list[_Array], dtypes: dict[str, Any]) -> Iterator[tuple[str
                 yield name, tensor
             else:
                 halves[name] = tensor
-
-
-def _write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], limit: int) -> None:
-    shard: dict[str, np.ndarray] = {}
-    written: list[dict[str, int]] = []
-
-    def flush() -> None:
-        try:
-            save_file(shard, folder / str(len(written)), metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"the weights could not be written: {error}") from error
-        written.append({name: tensor.nbytes for name, tensor in shard.items()})
-        shard.clear()
-
-    held = 0
-    for name, tensor in tensors:
-        if shard and held + tensor.nbytes > limit:
-            flush()
-            held = 0
-        shard[name], held = tensor, held + tensor.nbytes
-    flush()
-
-    count = len(written)
-    weight_map: dict[str, str] = {}
-    for i, sizes in enumerate(written):
-        file = f"model-{i + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
-        (folder / str(i)).rename(folder / file)
-        weight_map |= dict.fromkeys(sizes, file)
-    if count > 1:
-        metadata = {"total_size": sum(sum(sizes.values()) for sizes in written)}
-        (folder / INDEX).write_text(
-            json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2)
-        )
-
-
-@contextlib.contextmanager
-def _appearing_whole(folder: Path) -> Iterator[Path]:
-    """A hidden sibling that takes the folder's name once its files are on disk."""
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
-    replaced = draft.with_suffix(".replaced")
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for file in draft.iterdir():
-            file.chmod(draft.stat().st_mode & 0o666)  # safetensors leaves its files private.
-            with file.open("rb") as stream:
-                os.fsync(stream.fileno())
-        if folder.exists():
-            folder.rename(replaced)
-        draft.rename(folder)
-    except BaseException:
-        if replaced.exists() and not folder.exists():
-            replaced.rename(folder)
-        raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(replaced, ignore_errors=True)

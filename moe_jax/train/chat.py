@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -13,29 +13,49 @@ from moe_jax.errors import InputError, require
 from moe_jax.train.texts import Conversation, is_text
 
 
+class Turn(NamedTuple):
+    """Where an assistant's message stands in a rendered conversation, in characters."""
+
+    start: int
+    """Where the model would be asked to speak."""
+    content_end: int
+    end: int | None
+    """Unless the template writes a last turn differently from the others."""
+    limit: int
+    """Where the next message's content starts."""
+
+
 class ChatTemplate:
     """Renders as transformers does, in a sandbox."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        """`sources` has the "default" template, and may have one for "tool_use"."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = lambda x, **how: json.dumps(
             x, **{"ensure_ascii": False, **how}
         )
-        helpers = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
-        # transformers' tags for the assistant's text render nothing of their own.
-        source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1if true\2", source)
-        source = re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endif\2", source)
-        try:
-            self.template = environment.from_string(source, {**helpers, **special_tokens})
-        except jinja2.TemplateError as error:
-            raise InputError(f"the chat template cannot be read: {error}") from error
+        names = {
+            "raise_exception": _refuse,
+            "strftime_now": datetime.now().strftime,
+            **special_tokens,
+        }
+        self.templates = {}
+        for name in {"default", "tool_use"} & {*sources}:
+            # transformers' tags for the assistant's text render nothing of their own.
+            source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1if true\2", sources[name])
+            source = re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endif\2", source)
+            try:
+                self.templates[name] = environment.from_string(source, names)
+            except jinja2.TemplateError as error:
+                raise InputError(f"the chat template cannot be read: {error}") from error
 
     def render(self, conversation: Conversation, *, invite_answer: bool = False) -> str:
         where, messages, tools = conversation
+        template = (tools and self.templates.get("tool_use")) or self.templates["default"]
         try:
-            text = self.template.render(
+            text = template.render(
                 messages=messages, tools=tools, documents=None, add_generation_prompt=invite_answer
             )
         except Exception as error:  # A template is a program, and may fail in any way.
@@ -43,35 +63,35 @@ class ChatTemplate:
         require(is_text(text), f"{where}: not UTF-8 text")
         return text
 
-    def assistant_spans(self, conversation: Conversation, text: str) -> list[tuple[int, int]]:
-        """In `text`, the rendering: from where the model would be asked, to its turn's end."""
-        messages, spans = conversation.messages, []
+    def assistant_turns(self, conversation: Conversation, text: str) -> Iterator[Turn]:
+        """Finds them in `text`, the rendering, by what cutting or marking the messages changes."""
+        messages = conversation.messages
 
-        def render(messages: list[dict[str, Any]], invite_answer: bool = False) -> str:
-            return self.render(
-                conversation._replace(messages=messages), invite_answer=invite_answer
-            )
-
-        for turn, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            asked = render(messages[:turn], True) if turn else "\0"
-            answered = render(messages[: turn + 1]).rstrip()
-            start, stop = len(asked), len(answered)
-            if not (text.startswith(asked) and text.startswith(answered)):
-                # Some templates write a last turn differently. Find what this one changes.
-                other = render(
-                    [
-                        *messages[:turn],
-                        {"role": "assistant", "content": "\0"},
-                        *messages[turn + 1 :],
-                    ]
+        def probe(messages: list[dict[str, Any]], invite_answer: bool = False) -> str | None:
+            try:
+                return self.render(
+                    conversation._replace(messages=messages), invite_answer=invite_answer
                 )
-                same_start = _shared_start(text, other)
-                start = start if text.startswith(asked) else same_start
-                stop = len(text) - _shared_start(text[same_start:][::-1], other[::-1])
-            spans.append((start, stop))
-        return spans
+            except InputError:
+                return None
+
+        def place_of(index: int, marked: str) -> int | None:
+            changed = messages[index] | {"content": marked.format(messages[index]["content"])}
+            other = probe([*messages[:index], changed, *messages[index + 1 :]])
+            return None if other in (None, text) else _shared_start(text, other or "")
+
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or message.get("weight") == 0:
+                continue
+            asked = probe(messages[:index], invite_answer=True) or "\0"
+            start = _shared_start(text, asked)
+            if start < len(asked):
+                start = place_of(index, "\0{}") or start
+            limit = place_of(index + 1, "\0{}") if messages[index + 1 :] else None
+            limit = limit if limit and limit > start else len(text)
+            answered = (probe(messages[: index + 1]) or "\0").rstrip()
+            end = min(len(answered), limit) if text.startswith(answered) else None
+            yield Turn(start, min(max(place_of(index, "{}\0") or 0, start), limit), end, limit)
 
 
 def _shared_start(a: str, b: str) -> int:

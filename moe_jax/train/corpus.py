@@ -144,4 +144,7 @@ def _packed_rows(corpus: Corpus, length: int) -> Int[np.ndarray, "rows 2"]:
         logging.getLogger(__name__).warning(
             "%d rows start inside a conversation longer than train.seq_len=%d", inside, length
         )
-    return np.stack([cuts, [*cuts[1:], len(corpus)]], axis=1)
+    rows = zip(cuts, [*cuts[1:], len(corpus)], strict=True)
+    # A row that is all prompt would use up a step and teach nothing.
+    scored = [(start, stop) for start, stop in rows if not corpus.flags[start + 1 : stop].all()]
+    return np.array(scored or [(0, min(length, len(corpus)))])

@@ -10,6 +10,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from moe_jax.errors import InputError, require
 from moe_jax.hf import pretrained_config
+from moe_jax.hf.origin import read_files
 from moe_jax.models.upcycle import upcycled_config
 from moe_jax.routing import RouterConfig
 from moe_jax.train.config import DataConfig, RunConfig
@@ -48,6 +49,8 @@ def load_config(name: str | None, overrides: Sequence[str] = ()) -> tuple[RunCon
     if given.get("train", {}).get("lora") is not None:
         base = _overlay(base, _read_yaml(SHIPPED / "lora.yaml"))
     if pretrained:
+        if (folder := Path(pretrained).expanduser()).is_dir():  # One spelling, for resuming.
+            pretrained = str(folder.resolve())
         model = pretrained_config(pretrained)
         if experts:
             model = upcycled_config(model, RouterConfig(experts, min(experts, 2), expert_loss=0.01))
@@ -61,7 +64,8 @@ def load_config(name: str | None, overrides: Sequence[str] = ()) -> tuple[RunCon
     data = from_values(DataConfig, values.get("data", {}), "data")
     source = data.tokenizer
     if source is None and pretrained:
-        is_byte_level = values["model"]["vocab_size"] == 256
+        has_own = read_files(pretrained, ("tokenizer.json",))
+        is_byte_level = values["model"]["vocab_size"] == 256 and not has_own
         source = "bytes" if is_byte_level else pretrained
     tokenizer = load_tokenizer(source or "bytes", data.chat_template)
     if values["model"].get("vocab_size") is None:

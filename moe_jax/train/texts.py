@@ -1,5 +1,6 @@
 """Reads documents and conversations from text, JSON Lines and Parquet files, as a stream."""
 
+import contextlib
 import json
 import logging
 import os
@@ -122,9 +123,16 @@ def _rows(file: Path, text_key: str) -> Iterator[tuple[str, Any]]:
             )
             batches = table.iter_batches(batch_size=256, columns=columns)
             for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
-                yield f"{file}, row {number}", row
+                yield f"{file}, row {number}", _without_nulls(row)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{file} cannot be read as Parquet: {error}") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each struct every field that any other has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _item(where: str, record: Any, key: str) -> Text | Conversation:
@@ -132,7 +140,7 @@ def _item(where: str, record: Any, key: str) -> Text | Conversation:
     # Many chat data sets carry a rendered copy in "text". A key that the user named wins.
     messages = record.get("messages" if key == "text" else key)
     if isinstance(messages, list) or (key == "text" and messages is not None):
-        return Conversation(where, _messages(where, messages), record.get("tools"))
+        return Conversation(where, _messages(where, messages), _tools(where, record.get("tools")))
     require(key in record, f"{where}: no {key!r} among {list(record)}; set data.text_key")
     require(isinstance(record[key], str), f"{where}: {key!r} must be a string")
     require(is_text(record[key]), f"{where}: not UTF-8 text")
@@ -140,22 +148,34 @@ def _item(where: str, record: Any, key: str) -> Text | Conversation:
 
 
 def _messages(where: str, messages: Any) -> list[dict[str, Any]]:
+    shape = f'{where}: messages must be a list of {{"role": "...", "content": "..."}}'
+    require(isinstance(messages, list) and all(isinstance(m, dict) for m in messages), shape)
+    messages = [message | {"content": _content(message)} for message in messages]
     require(
-        isinstance(messages, list)
-        and all(
-            isinstance(message, dict)
-            and isinstance(message.get("role"), str)
-            and (isinstance(message.get("content"), str) or message.get("tool_calls"))
-            for message in messages
-        ),
-        f'{where}: messages must be a list of {{"role": "...", "content": "..."}}',
+        all(isinstance(m.get("role"), str) and isinstance(m["content"], str) for m in messages),
+        shape,
     )
     require(
         any(message["role"] == "assistant" for message in messages),
         f"{where}: no message has the role 'assistant', so there is nothing to learn",
     )
-    # Parquet gives every message every field.
-    return [{"content": ""} | {k: v for k, v in m.items() if v is not None} for m in messages]
+    return messages
+
+
+def _content(message: dict[str, Any]) -> Any:
+    content = message.get("content")
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        return "".join(map(str, parts)) if all(isinstance(part, str) for part in parts) else None
+    return "" if content is None and message.get("tool_calls") else content
+
+
+def _tools(where: str, tools: Any) -> Any:
+    """Data sets often store them as JSON text, since their fields differ from row to row."""
+    with contextlib.suppress(json.JSONDecodeError):
+        tools = json.loads(tools or "null") if isinstance(tools, str) else tools
+    require(isinstance(tools, list | None), f"{where}: tools must be a list")
+    return tools
 
 
 def is_text(text: str) -> bool:

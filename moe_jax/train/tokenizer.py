@@ -45,7 +45,7 @@ class Tokenizer:
         end = self._special_tokens.get("eos_token")
         return self.model.token_to_id(end) if self.model and end else None
 
-    @property
+    @functools.cached_property
     def stop_tokens(self) -> list[int]:
         """End-of-text, and whatever else ends a chat model's turn."""
         listed = self._json("generation_config.json").get("eos_token_id")
@@ -57,16 +57,17 @@ class Tokenizer:
         source: Any = self.files.get("chat_template.jinja", b"").decode("utf-8-sig", "replace")
         for name in ("chat_template.json", "tokenizer_config.json"):
             source = source or self._json(name).get("chat_template")
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        require(source, "the tokenizer has no chat template; give one in data.chat_template")
-        return ChatTemplate(str(source), self._special_tokens)
+        named = source if isinstance(source, list) else [{"name": "default", "template": source}]
+        sources = {entry["name"]: entry["template"] for entry in named}
+        require(
+            sources.get("default"),
+            "the tokenizer has no chat template; give one in data.chat_template",
+        )
+        return ChatTemplate(sources, self._special_tokens)
 
-    def digest(self) -> str:
-        digests = {
-            name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()
-        }
-        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
+    def vocabulary_digest(self) -> str:
+        """Equal for tokenizers whose ids mean the same."""
+        return hashlib.sha256(self.exported_files()["tokenizer.json"]).hexdigest()
 
     def encode(self, texts: Sequence[str], *, marked: bool = True) -> list[np.ndarray]:
         """`marked` adds whatever the tokenizer puts around a text, such as a start token."""
@@ -91,28 +92,32 @@ class Tokenizer:
         return encoded
 
     def encode_conversation(self, conversation: Conversation) -> tuple[np.ndarray, np.ndarray]:
-        """The template's tokens and no others, and which are the assistant's."""
+        """The template's tokens, and which are the assistant's."""
         text = self.chat_template.render(conversation)
-        spans = self.chat_template.assistant_spans(conversation, text)
         if self.model is None:
             ids = np.frombuffer(text.encode(), np.uint8)
             starts = np.cumsum(ids & 0xC0 != 0x80) - 1
-            ends, is_special = starts + 1, np.zeros(len(ids), bool)
+            ends = starts + 1
         else:
             encoding = self.model.encode(text, add_special_tokens=False)
             ids, (starts, ends) = (
                 np.array(encoding.ids, np.int32),
                 np.reshape(encoding.offsets, (-1, 2)).T,
             )
-            is_special = np.isin(ids, self._added_ids)
-        spoken = np.zeros(len(ids), bool)
-        for start, stop in spans:
-            first, after = np.searchsorted(ends, start, "right"), np.searchsorted(starts, stop)
-            # A turn that does not close itself is closed by the special token that follows it.
-            if after == first or not is_special[after - 1]:
-                ahead = after + np.flatnonzero(is_special[after : after + 3])[:1]
-                after = next((i + 1 for i in ahead if not text[stop : starts[i]].strip()), after)
-            spoken[first:after] = True
+        spoken, is_stop = np.zeros(len(ids), bool), np.isin(ids, self.stop_tokens)
+        is_special = np.isin(ids, self._special_ids)
+        for turn in self.chat_template.assistant_turns(conversation, text):
+            # A turn runs to the token that would stop generation, or else to the next special one.
+            end = turn.end or turn.content_end
+            stops = np.flatnonzero(is_stop & (starts >= turn.content_end) & (starts < turn.limit))
+            others = np.flatnonzero(
+                is_special & (ends >= max(end, turn.start + 1)) & (starts < turn.limit)
+            )
+            last = [*stops[:1], *others[:1], np.searchsorted(starts, end) - 1][0]
+            spoken[np.searchsorted(ends, turn.start, "right") : last + 1] = True
+        if spoken[-1:].any() and not (is_stop | is_special)[-1] and self.end_of_text is not None:
+            # Some templates close a turn only by opening the next.
+            return np.append(ids, np.int32(self.end_of_text)), np.append(spoken, True)
         return ids, spoken
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -143,8 +148,9 @@ class Tokenizer:
         return np.split(ids, [own[0], own[-1] + 1] if own.size else [len(ids)] * 2)[::2]
 
     @functools.cached_property
-    def _added_ids(self) -> list[int]:
-        return list(self.model.get_added_tokens_decoder()) if self.model else []
+    def _special_ids(self) -> list[int]:
+        added = self.model.get_added_tokens_decoder() if self.model else {}
+        return [token for token, how in added.items() if how.special]
 
     @functools.cached_property
     def _special_tokens(self) -> dict[str, str]:
@@ -168,6 +174,11 @@ def load_tokenizer(source: str, chat_template: str | None = None) -> Tokenizer:
     elif source != "bytes":
         files = read_files(source, TOKENIZER_FILES)
         require("tokenizer.json" in files, f"{source} has no tokenizer.json; set data.tokenizer")
+        settings = parse_json(
+            read_files(source, ("config.json",)).get("config.json", b"{}"), "config.json"
+        )
+        if (ends := settings.get("eos_token_id")) is not None:  # As transformers falls back.
+            files.setdefault("generation_config.json", json.dumps({"eos_token_id": ends}).encode())
     if chat_template is not None:
         files["chat_template.jinja"] = Path(chat_template).expanduser().read_bytes()
     return Tokenizer(files)

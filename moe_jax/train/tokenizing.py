@@ -38,7 +38,9 @@ def tokenized_folder(config: DataConfig) -> Path | None:
 
 def source_digest(files: list[Path], config: DataConfig, tokenizer: Tokenizer) -> str:
     """Of all that decides the tokens. Hashing is far quicker than tokenizing."""
-    digest = hashlib.sha256(json.dumps([config.text_key, tokenizer.digest()]).encode())
+    digest = hashlib.sha256(json.dumps(config.text_key).encode())
+    for name, content in sorted(tokenizer.files.items()):
+        digest.update(name.encode() + hashlib.sha256(content).digest())
     for file in files:
         with file.open("rb") as stream:
             digest.update(
@@ -73,14 +75,18 @@ def write_corpus(
         has_target, f"{config.path} has nothing to predict: no document is longer than one token"
     )
     fingerprint = hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
-    record = CorpusRecord(dtype.str, *largest, has_chat, fingerprint, source, tokenizer.digest())
+    record = CorpusRecord(
+        dtype.str, *largest, has_chat, fingerprint, source, tokenizer.vocabulary_digest()
+    )
     (folder / RECORD).write_text(json.dumps(record._asdict(), indent=2) + "\n")
 
 
 def open_corpus(folder: Path, tokenizer: Tokenizer, vocab_size: int) -> Corpus:
     """Refuses a corpus that is not for this model."""
     record = CorpusRecord.read(folder)
-    require(record.tokenizer == tokenizer.digest(), f"{folder} was made by another tokenizer")
+    require(
+        record.tokenizer == tokenizer.vocabulary_digest(), f"{folder} was made by another tokenizer"
+    )
     require(
         record.largest_id < vocab_size,
         f"{record.largest_id_in} has token id {record.largest_id}, outside the model's "
@@ -119,7 +125,7 @@ def _encode(
             flags = np.zeros(len(ids), np.uint8)
         else:
             ids, spoken = tokenizer.encode_conversation(item)
-            require(spoken.any(), f"{item.where}: the chat template renders none of the answers")
+            require(spoken.any(), f"{item.where}: no answer is left to learn from")
             flags = np.where(spoken, 0, UNSCORED).astype(np.uint8)
         if isinstance(item, Conversation) or not item.before:
             flags[:1] |= STARTS_DOCUMENT

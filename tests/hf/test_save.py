@@ -13,7 +13,7 @@ from flax import nnx
 from numpy.testing import assert_array_equal
 
 import moe_jax as mj
-from moe_jax.hf import save
+from moe_jax.hf import writing
 from moe_jax.hf.tensors import list_tensors
 from tests.helpers import GROUPED, V4, assert_close, randomized, tiny_model
 from tests.hf.checkpoints import GRANITE_SETTINGS, V4_SETTINGS, granite_tensors, v4_tensors, write
@@ -97,13 +97,13 @@ def test_nothing_is_overwritten_or_left_half_written(granite, monkeypatch):
     with pytest.raises(mj.InputError, match="is not empty"):
         mj.save_pretrained(model, granite)
 
-    def fill_the_disk(shard, file, write=save.save_file, **options):
+    def fill_the_disk(shard, file, write=writing.save_file, **options):
         write(shard, file, **options)
         if file.name == "2":
             raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(save, "save_file", fill_the_disk)
+        patch.setattr(writing, "save_file", fill_the_disk)
         for folder in (granite, granite.with_name("new")):
             with pytest.raises(OSError, match="No space"):
                 mj.save_pretrained(model, folder, overwrite=True, shard_bytes=2000)
@@ -111,8 +111,12 @@ def test_nothing_is_overwritten_or_left_half_written(granite, monkeypatch):
 
     mj.save_pretrained(model, granite, overwrite=True)
     assert mj.load_pretrained(granite).config.vocab_size == 61
-    (granite / "notes.md").write_text("mine")
-    with pytest.raises(mj.InputError, match=r"notes\.md is no part of a checkpoint"):
+    (granite / "mine.safetensors").write_text("mine")
+    monkeypatch.chdir(granite)
+    with pytest.raises(mj.InputError, match="working directory"):
+        mj.save_pretrained(model, ".", overwrite=True)
+    monkeypatch.undo()
+    with pytest.raises(mj.InputError, match=r"mine\.safetensors is no part of a checkpoint"):
         mj.save_pretrained(model, granite, overwrite=True)
 
 

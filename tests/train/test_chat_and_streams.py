@@ -11,6 +11,7 @@ import tokenizers
 
 from moe_jax.train import texts
 from moe_jax.train.config import DataConfig
+from moe_jax.train.corpus import UNSCORED, Corpus
 from moe_jax.train.texts import Conversation
 from moe_jax.train.tokenizer import Tokenizer, load_tokenizer
 from moe_jax.train.tokenizing import temporary_corpus
@@ -36,11 +37,40 @@ def spoken_text(tokenizer):
     [
         (CHAT, "three é<end>two one<end>"),
         (TURNS.replace("BODY", THINKS), "three é<end>hmm two one<end>"),  # As Qwen3's.
-        (TURNS.replace("BODY", "{{ m.content }}"), "three é<user>two one"),  # As GLM's.
+        (TURNS.replace("BODY", "{{ m.content }}"), "three é<user>two one<end>"),  # As GLM's.
     ],
 )
 def test_only_the_assistants_turns_and_their_ends_are_targets(template, expected, tmp_path):
     assert spoken_text(load_tokenizer(str(chat_tokenizer(tmp_path, template)))) == expected
+
+
+def test_a_tool_call_is_a_target_to_its_end_and_the_tools_answer_is_not(tmp_path):
+    body = THINKS.replace(
+        "<end>", "{% for c in m.tool_calls %}<s>{{ c | tojson }}<s>{% endfor %}<end>"
+    )
+    tokenizer = load_tokenizer(str(chat_tokenizer(tmp_path / "t", TURNS.replace("BODY", body))))
+    calls = [
+        [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "secret"}]
+        for call in ({"a": 1}, {"b": 2})
+    ]
+    skipped = {"role": "assistant", "content": "wrong", "weight": 0}
+    record = {
+        "messages": [MESSAGES[0], *calls[0], *calls[1], skipped, *MESSAGES[2:]],
+        "tools": "[]",
+    }
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
+    corpus = load_corpus(DataConfig(path=str(tmp_path / "a.parquet")), tokenizer, 300)
+    targets = tokenizer.model.decode(
+        corpus.tokens[corpus.flags == 0].tolist(), skip_special_tokens=False
+    )
+    assert targets == '<s>{"a": 1}<s><end><s>{"b": 2}<s><end>hmm two one<end>'
+
+
+def test_rows_without_a_target_are_passed_over():
+    corpus = Corpus(
+        np.arange(40), np.where(np.arange(40) < 34, UNSCORED, 0), keeps_documents_whole=True
+    )
+    assert (corpus.shuffled_batch(0, 4, 10, 0).tokens == np.arange(30, 40)).all()
 
 
 def test_a_template_of_ones_own_works_on_bytes(tmp_path):

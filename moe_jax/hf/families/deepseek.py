@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3 (which R1 and Kimi K2 are too), with latent attention."""
+"""DeepSeek-V2 and V3 (which R1 is too), with latent attention."""
 
 from typing import Any
 

@@ -1,0 +1,93 @@
+"""Puts a checkpoint's files on disk: in shards, and all of them or none."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from moe_jax.errors import require
+from moe_jax.hf.origin import TOKENIZER_FILES
+
+INDEX = "model.safetensors.index.json"
+
+
+def require_free(folder: Path, overwrite: bool) -> None:
+    require(
+        folder.resolve() != Path.cwd() and not folder.is_mount(),
+        f"{folder} cannot be replaced while it is the working directory or a mount point; "
+        "name a folder inside it",
+    )
+    held = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+    require(overwrite or not held, f"{folder} is not empty; choose another folder, or overwrite")
+    for name in held:
+        is_weights = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name)
+        require(
+            "config.json" in held
+            and (is_weights or name in ("config.json", INDEX, *TOKENIZER_FILES)),
+            f"{folder / name} is no part of a checkpoint, and overwriting would remove it",
+        )
+
+
+def write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], limit: int) -> None:
+    shard: dict[str, np.ndarray] = {}
+    written: list[dict[str, int]] = []
+
+    def flush() -> None:
+        try:
+            save_file(shard, folder / str(len(written)), metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"the weights could not be written: {error}") from error
+        written.append({name: tensor.nbytes for name, tensor in shard.items()})
+        shard.clear()
+
+    held = 0
+    for name, tensor in tensors:
+        if shard and held + tensor.nbytes > limit:
+            flush()
+            held = 0
+        shard[name], held = tensor, held + tensor.nbytes
+    flush()
+
+    count = len(written)
+    weight_map: dict[str, str] = {}
+    for i, sizes in enumerate(written):
+        file = f"model-{i + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+        (folder / str(i)).rename(folder / file)
+        weight_map |= dict.fromkeys(sizes, file)
+    if count > 1:
+        metadata = {"total_size": sum(sum(sizes.values()) for sizes in written)}
+        (folder / INDEX).write_text(
+            json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2)
+        )
+
+
+@contextlib.contextmanager
+def appearing_whole(folder: Path) -> Iterator[Path]:
+    """A hidden sibling that takes the folder's name once its files are on disk."""
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+    replaced = draft.with_suffix(".replaced")
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for file in draft.iterdir():
+            file.chmod(draft.stat().st_mode & 0o666)  # safetensors leaves its files private.
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
+        if folder.exists():
+            folder.rename(replaced)
+        draft.rename(folder)
+    except BaseException:
+        if replaced.exists() and not folder.exists():
+            replaced.rename(folder)
+        raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(replaced, ignore_errors=True)
