@@ -13,6 +13,7 @@ from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import ManualAxisType
+from jaxtyping import Array
 
 Tree = TypeVar("Tree")
 
@@ -39,6 +40,15 @@ def vary_like(tree: Tree, like: Any) -> Tree:
 
 def vary_together(tree: Tree) -> Tree:
     return vary_like(tree, tree)
+
+
+def vary_as_total(tree: Tree, like: Any, axes: tuple[str, ...]) -> Tree:
+    """Varying as `like` does once it is summed over `axes`."""
+    return vary(tree, varying_axes(like) - set(axes))
+
+
+def max_over(x: Array, axes: tuple[str, ...]) -> Array:
+    return lax.pmax(x, axes) if axes else x
 
 
 def without_types(kernel: Callable[..., Tree], *operands: Any, **options: Any) -> Tree:

@@ -14,6 +14,7 @@ from moe_jax.layers.compressed import CompressedSparseAttention
 from moe_jax.layers.latent import LatentAttention
 from moe_jax.layers.mlp import MLP
 from moe_jax.layers.moe import Experts
+from moe_jax.sharding.weights import axes_within
 
 Target = Literal["attention", "experts"]
 
@@ -40,7 +41,7 @@ class LoRAConfig:
 def add_lora(module: nnx.Module, config: LoRAConfig, *, rngs: nnx.Rngs) -> None:
     """Changes no output at first. Train the variables of type `nnx.LoRAParam`, and no others."""
     require(not nnx.state(module, nnx.LoRAParam), "this module has adapters already")
-    scale, axes = (config.alpha or 2 * config.rank) / config.rank, getattr(module, "axes", None)
+    scale, axes = (config.alpha or 2 * config.rank) / config.rank, axes_within(module)
     slots = list(_slots(module, config.targets))
     require(slots, f"this module has no {' or '.join(config.targets)} to adapt")
     for owner, name, matrix in slots:

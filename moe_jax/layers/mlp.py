@@ -12,7 +12,10 @@ from moe_jax.sharding import Cut, Layout
 
 class MLP(nnx.Module):
     def __init__(self, d_model: int, d_hidden: int, *, activation: Activation, **init: Any) -> None:
-        cuts = model_cut(d_model), Cut("tensor", d_hidden, "an MLP's width")
+        cuts = (
+            model_cut(d_model),
+            Cut("tensor", d_hidden, "the width of a dense MLP or the shared experts"),
+        )
         self.gate = Linear(d_model, d_hidden, cuts, **init)
         self.up = Linear(d_model, d_hidden, cuts, **init)
         self.down = Linear(d_hidden, d_model, cuts[::-1], **init)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.errors import require, require_integers
 from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.experts import ExpertExtras, ExpertMatrices, SwiGLU, apply_experts
-from moe_jax.kernels.experts.mlp import Activation
+from moe_jax.kernels.experts.mlp import Activation, is_elementwise
 from moe_jax.layers.adapter import Adapter
 from moe_jax.layers.basic import Linear, init_matrix, layer_input, model_cut
 from moe_jax.layers.calling import call_layer
@@ -155,6 +155,10 @@ class MoE(nnx.Module):
         x = layer_input(x, self.d_model, self.dtype)
         inputs = self.router.check_inputs(x, segment_ids, token_ids, replay, key, train)
         layout = Layout.of(self.axes).in_order()
+        require(
+            not layout.tensor or is_elementwise(self.experts.activation),
+            "tensor parallelism splits an expert's width, so the activation must be elementwise",
+        )
         return call_layer(MoE.on_shard, self, layout, x, segment_ids, **inputs)
 
     def on_shard(self, x: Array, shard: Shard, **router_inputs: Any) -> tuple[Array, RouterStats]:

@@ -30,6 +30,7 @@ from moe_jax.sharding import (
     Shard,
     gather_weights,
     new_weight,
+    place,
     run_sharded,
 )
 from moe_jax.sharding.vocabulary import Vocabulary
@@ -150,7 +151,8 @@ class Decoder(nnx.Module):
 
     def init_cache(self, batch: int, capacity: int) -> list[Any]:
         """Room for `capacity` tokens per row."""
-        return self.layers.swap_cache_axes(self.layers.init_cache(batch, capacity, self.dtype))
+        cache = self.layers.swap_cache_axes(self.layers.init_cache(batch, capacity, self.dtype))
+        return place(cache, Layout.of(self.axes).by_rows().spec_of_rows(batch))
 
     def decode(
         self,

@@ -16,7 +16,6 @@ from moe_jax.sharding import Layout, make_mesh
 from moe_jax.sharding.weights import weight_specs
 from moe_jax.train.config import RunConfig
 from moe_jax.train.corpus import Batch
-from moe_jax.train.hosts import batch_spec
 from moe_jax.train.models import abstract_model, bytes_per_device, count_parameters
 from moe_jax.train.optimizer import trainable
 from moe_jax.train.step import abstract_state, make_step
@@ -86,6 +85,6 @@ def trace_step(config: RunConfig, mesh: Any) -> tuple[Any, jax.stages.Traced]:
 
     state = jax.tree.map(placed, state, weight_specs(state, Layout.of(None)))
     ids = jax.ShapeDtypeStruct((train.batch_size, train.seq_len), np.int32)
-    rows: Any = placed(ids, batch_spec(train.batch_size))
+    rows: Any = placed(ids, Layout.of(None).spec_of_rows(train.batch_size))
     mask: Any = rows.update(dtype=bool)
     return state, make_step(train).trace(state, Batch(rows, rows, mask), np.int32(0))

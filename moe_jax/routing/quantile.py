@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.routing.config import RouterConfig
 from moe_jax.routing.ranking import among_smallest, ordered_bits
 from moe_jax.routing.selection import Candidates
+from moe_jax.varying import max_over
 
 
 def observe_quantiles(candidates: Candidates) -> Array | None:
@@ -33,7 +34,7 @@ def observe_quantiles(candidates: Candidates) -> Array | None:
     room = jnp.full(experts, tokens * config.top_k // experts + 1, jnp.int32)
     columns = jnp.where(real[..., None], jnp.arange(experts), -1)
     lowest = among_smallest([ordered_bits(needed)], columns, room, axes)
-    quantile = lax.pmax(jnp.where(lowest, needed, -jnp.inf).max((0, 1)), axes)
+    quantile = max_over(jnp.where(lowest, needed, -jnp.inf).max((0, 1)), axes)
     # The second column counts calls, for the mean.
     return jnp.where(tokens > 0, jnp.stack([quantile, jnp.ones_like(quantile)], -1), 0)
 

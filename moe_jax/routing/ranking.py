@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from moe_jax.varying import vary_like
+from moe_jax.varying import vary_as_total, vary_like
 
 
 def ordered_bits(x: Float[Array, "*items"]) -> UInt32[Array, "*items"]:
@@ -43,6 +43,6 @@ def among_smallest(
         return inside | (undecided & (byte < boundary)), undecided & (byte == boundary), room
 
     undecided = vary_like((groups >= 0) & (room[groups] > 0), words)
-    start = jnp.zeros_like(undecided), undecided, room
+    start = jnp.zeros_like(undecided), undecided, vary_as_total(room, undecided, axes)
     inside, undecided, _ = lax.fori_loop(0, 4 * len(keys), read_byte, start)
     return inside | undecided

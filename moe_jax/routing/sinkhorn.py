@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from moe_jax.varying import max_over, vary_as_total
+
 TOLERANCE = 1e-4
 MAX_ITERATIONS = 1000
 
@@ -18,7 +20,7 @@ def sinkhorn_offsets(
 
     def log_mass(offsets: Array) -> Array:
         log_shares = jnp.where(real[..., None], jax.nn.log_softmax(logits + offsets), -jnp.inf)
-        top = lax.pmax(log_shares.max((0, 1)), axes)
+        top = max_over(log_shares.max((0, 1)), axes)
         return top + jnp.log(lax.psum(jnp.exp(log_shares - top).sum((0, 1)), axes))
 
     def iterate(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -30,4 +32,5 @@ def sinkhorn_offsets(
         return offsets + step, settled, iteration + 1
 
     start = jnp.zeros(logits.shape[-1], logits.dtype), tokens == 0, jnp.int32(0)
+    start = vary_as_total(start, (logits, real), axes)
     return lax.while_loop(lambda s: ~s[1] & (s[2] < MAX_ITERATIONS), iterate, start)[0]

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from moe_jax.documents import Documents, Extent, find_documents
-from moe_jax.errors import require_shape
+from moe_jax.errors import require, require_shape
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.sharding.layout import Layout
 from moe_jax.sharding.mesh import place
@@ -85,6 +85,10 @@ def run_sharded(
             segment_ids if isinstance(segment_ids, jax.Array) else jnp.asarray(segment_ids)
         )
         require_shape("segment_ids", segment_ids, like.shape[:2])
+    require(
+        layout.sizes or not jax.typeof(jax.tree.leaves(module)[0]).sharding.mesh.explicit_axes,
+        "these weights lie on an Explicit mesh: call them under its jax.set_mesh",
+    )
     call = _Call(function, tuple(static.items()), layout, like.shape, _spec_of(like))
     return _run(call, module, segment_ids, dict(by_token), dict(by_row), dict(shared))
 
@@ -116,7 +120,7 @@ def _run(call: _Call, module: Any, segment_ids: Any, *inputs: dict[str, Any]) ->
         return run(module, segment_ids, *inputs)
 
     spec = call.spec
-    rows, tokens = PartitionSpec(*spec[:1]), PartitionSpec(*spec[:2])
+    rows, tokens = call.layout.spec_of_rows(call.shape[0]), PartitionSpec(*spec[:2])
     if jax.sharding.get_abstract_mesh().explicit_axes:
         out = Results(tokens, rows, PartitionSpec(), tokens)
         results = jax.sharding.auto_axes(run, out_sharding=out)(module, segment_ids, *inputs)

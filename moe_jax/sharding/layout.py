@@ -82,6 +82,10 @@ class Layout:
     def size(self, names: Names) -> int:
         return math.prod(dict(self.sizes)[name] for name in names)
 
+    def spec_of_rows(self, batch: int) -> jax.P:
+        """For an array that is not padded, and so is split only if the mesh divides it."""
+        return jax.P(self.rows) if self.rows and batch % self.size(self.rows) == 0 else jax.P()
+
     @property
     def pieces(self) -> Pieces:
         """The parts of a row that devices hold between sublayers."""

@@ -48,7 +48,7 @@ def new_weight(
 
     An `exact` weight is gathered as it is stored, not in the dtype of the computation.
     """
-    spec = _spec(cuts, len(shape), Layout.of(axes))
+    spec = _spec(cuts, shape, Layout.of(axes))
     return kind(_draw(key, shape, deviation, jnp.dtype(param_dtype), spec), cuts=cuts, exact=exact)
 
 
@@ -65,7 +65,7 @@ def weight_specs(tree: Any, layout: Layout) -> Any:
 
     def specs(node: Any) -> Any:
         cuts = _cuts(node)
-        return jax.tree.map(lambda x: _spec(cuts, x.ndim, layout), node)
+        return jax.tree.map(lambda x: _spec(cuts, x.shape, layout), node)
 
     return jax.tree.map(specs, tree, is_leaf=_is_variable)
 
@@ -74,12 +74,21 @@ def weight_shardings(tree: Any, axes: Axes | None = None) -> Any:
     """Where the arrays of a module, its state or its optimizer's belong on the current mesh.
 
     Pass them to `jax.device_put`, or as `out_shardings`. Without a mesh, that is one device.
+    `axes` defaults to the module's own; a state has none.
     """
+    axes = axes or axes_within(tree)
     specs, mesh = weight_specs(tree, Layout.of(axes)), jax.sharding.get_mesh()
     if mesh.empty:
         device = jax.sharding.SingleDeviceSharding(jnp.zeros(()).device)
         return jax.tree.map(lambda _: device, specs)
     return jax.tree.map(partial(NamedSharding, mesh), specs)
+
+
+def axes_within(tree: Any) -> Axes | None:
+    """Those that the layers in a module were given."""
+    layers = nnx.iter_modules(tree) if isinstance(tree, nnx.Module) else ()
+    given = (getattr(layer, "axes", None) for _, layer in layers)
+    return next((axes for axes in given if isinstance(axes, Axes)), None)
 
 
 def gather_weights(tree: Tree, layout: Layout, dtype: DTypeLike | None = None) -> Tree:
@@ -135,8 +144,15 @@ def _cuts(node: Any) -> Cuts:
     return getattr(node, "cuts", ()) if _is_variable(node) else ()
 
 
-def _spec(cuts: Cuts, ndim: int, layout: Layout) -> PartitionSpec:
-    entries = [None] * (ndim - len(cuts)) + [names or None for names in _axes_of(cuts, layout)]
+def _spec(cuts: Cuts, shape: tuple[int, ...], layout: Layout) -> PartitionSpec:
+    by_dimension = [()] * (len(shape) - len(cuts)) + _axes_of(cuts, layout)
+    if len(cuts) > len(shape) or any(
+        n % layout.size(a) for n, a in zip(shape, by_dimension, strict=True)
+    ):
+        return (
+            PartitionSpec()
+        )  # An optimizer's factored state has its weight's cuts, not its shape.
+    entries = [names or None for names in by_dimension]
     while entries and entries[-1] is None:  # As jit spells its results, or it would trace again.
         entries.pop()
     return PartitionSpec(*entries)

@@ -83,17 +83,12 @@ def warn_of_idle_devices(config: RunConfig) -> None:
         )
 
 
-def batch_spec(rows: int) -> jax.P:
-    layout = Layout.of(None)
-    return jax.P(layout.rows or None if rows % layout.size(layout.rows) == 0 else None)
-
-
 def global_batch(read_rows: Callable[[slice], Batch], shape: tuple[int, int]) -> Any:
     """A batch on the current mesh, for which each process reads only its devices' rows."""
     mesh = jax.sharding.get_mesh()
     if mesh.empty:
         return read_rows(slice(None))
-    sharding = NamedSharding(mesh, batch_spec(shape[0]))
+    sharding = NamedSharding(mesh, Layout.of(None).spec_of_rows(shape[0]))
     read = functools.cache(lambda start, stop: read_rows(slice(start, stop)))
 
     def assemble(field: int) -> Any:

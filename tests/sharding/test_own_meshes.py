@@ -168,3 +168,50 @@ def test_meshes_that_cannot_be_used():
         mj.Axes(batch="x", tensor="x")
     with mesh_of("expert=8")[0], pytest.raises(mj.InputError, match=r"replay must lie"):
         plain(X, replay=np.full((4, 12, 2), 8), train=False)
+
+
+def test_an_activation_that_mixes_channels_is_refused_under_tensor_parallelism():
+    def layer(activation):
+        return mj.MoE(16, 8, mj.RouterConfig(4, 2), activation=activation, rngs=nnx.Rngs(0))
+
+    with mesh_of("tensor=2")[0]:
+        jax.eval_shape(layer(lambda gate, up: jax.nn.gelu(gate) * up), X)
+        with pytest.raises(mj.InputError, match="must be elementwise"):
+            layer(lambda gate, up: jax.nn.softmax(gate) * up)(X)
+
+
+def test_route_inside_a_users_shard_map_sees_one_shard():
+    configs = (
+        mj.RouterConfig(16, 2, select="sinkhorn", capacity=mj.Capacity(0.5)),
+        mj.RouterConfig(16, 2, bias_update="micro_batch_quantile"),
+    )
+
+    def weights(logits):
+        return sum(mj.route(logits, config)[0].weights for config in configs)
+
+    expected = np.concatenate([weights(half) for half in np.split(X, 2)])
+    with own_mesh(AxisType.Auto, dp=2):
+        sharded = jax.shard_map(weights, in_specs=jax.P("dp"), out_specs=jax.P("dp"))
+        assert_close(jax.jit(sharded)(X), expected)
+
+
+def test_shardings_follow_a_modules_axes_and_fit_factored_state():
+    axes = mj.Axes(batch="data", expert="model")
+    with own_mesh(AxisType.Auto, data=2, model=4):
+        layers = nnx.List([moe(axes)])
+        assert mj.weight_shardings(layers)[0].experts.up.get_raw_value().spec == jax.P("model")
+        mj.add_lora(layers, mj.LoRAConfig(2), rngs=nnx.Rngs(0))
+        assert layers[0].experts.up_adapter.left[...].addressable_data(0).shape == (2, 16, 2)
+        optimizer = nnx.Optimizer(layers, optax.adafactor(1e-3), wrt=nnx.Param)
+        jax.device_put(optimizer, mj.weight_shardings(optimizer, axes))
+
+
+def test_a_cache_stays_split_on_an_explicit_mesh():
+    with own_mesh(AxisType.Explicit, data=4, expert=2):
+        model = mj.Decoder(dataclasses.replace(GROUPED, num_layers=1), rngs=nnx.Rngs(0))
+        cache = model.init_cache(8, 16)
+        _, after = jax.eval_shape(mj.Decoder.decode, model, np.ones((8, 1), int), cache)
+    rows = {leaf.sharding.spec[0] for leaf in jax.tree.leaves((cache, after))}
+    assert rows == {("data", "expert")}
+    with pytest.raises(mj.InputError, match=r"under its jax\.set_mesh"):
+        model(TOKENS)

@@ -1,11 +1,13 @@
 """What an expert is: `activation(x @ gate, x @ up) @ down`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 Activation = Callable[[Array, Array], Array]
@@ -85,6 +87,15 @@ class SwiGLU:
         if self.limit is not None:
             gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
         return gate * jax.nn.sigmoid(self.alpha * gate) * (up + self.offset)
+
+
+@functools.cache
+def is_elementwise(activation: Activation) -> bool:
+    """Whether half of an expert's width gives half of its hidden values, by a trial."""
+    gate, up = np.random.default_rng(0).standard_normal((2, 4, 8), np.float32)
+    with jax.ensure_compile_time_eval():
+        whole, half = (activation(jnp.asarray(gate[:, :n]), jnp.asarray(up[:, :n])) for n in (8, 4))
+    return np.allclose(np.asarray(whole)[:, :4], half, atol=1e-5, equal_nan=True)
 
 
 def weighted_hidden(
