@@ -1,4 +1,4 @@
 # On top of finetune.yaml, whenever train.lora is set.
 train:
   lora: {rank: 8}
-  learning_rate: 3e-4
+  learning_rate: 2e-4

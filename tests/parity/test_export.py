@@ -78,7 +78,8 @@ def test_merged_adapters_give_the_adapters_logits(family, tmp_path):
 @pytest.mark.parametrize("config", ["default", "v4_tiny"])
 def test_a_run_from_scratch_exports_with_its_tokenizer(config, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
-    options = TINY if config == "default" else (*TINY[4:], "model.attention.indexer.num_heads=24")
+    v4 = *TINY[4:], "model.num_layers=2", "model.attention.indexer.num_heads=24", "data.held_out=0"
+    options = TINY if config == "default" else v4
     run("train", config, *options, f"data.path={tmp_path / 'text.txt'}", "--out", tmp_path / "run")
     run("export", tmp_path / "run", "--out", tmp_path / "export")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
