@@ -1,5 +1,6 @@
 """Where weights lie on the mesh. Each carries a `Cut` per dimension, which names no mesh."""
 
+import operator
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -146,12 +147,10 @@ def _cuts(node: Any) -> Cuts:
 
 def _spec(cuts: Cuts, shape: tuple[int, ...], layout: Layout) -> PartitionSpec:
     by_dimension = [()] * (len(shape) - len(cuts)) + _axes_of(cuts, layout)
-    if len(cuts) > len(shape) or any(
-        n % layout.size(a) for n, a in zip(shape, by_dimension, strict=True)
-    ):
-        return (
-            PartitionSpec()
-        )  # An optimizer's factored state has its weight's cuts, not its shape.
+    # An optimizer's factored state has its weight's cuts, but not its shape.
+    shards = [layout.size(names) for names in by_dimension]
+    if len(shards) > len(shape) or any(map(operator.mod, shape, shards)):
+        return PartitionSpec()
     entries = [names or None for names in by_dimension]
     while entries and entries[-1] is None:  # As jit spells its results, or it would trace again.
         entries.pop()
