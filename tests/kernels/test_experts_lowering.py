@@ -72,7 +72,8 @@ def test_the_kernels_lower_inside_the_exchange_under_remat(kind, platform, devic
         x = jax.ShapeDtypeStruct(
             (devices, 1024, 2048), jnp.bfloat16, sharding=NamedSharding(mesh, jax.P("expert"))
         )
-        monkeypatch.setattr(jax, "devices", lambda *_: [SimpleNamespace(core_count=132)])
+        if platform == "cuda":
+            monkeypatch.setattr(jax, "devices", lambda *_: [SimpleNamespace(core_count=132)])
         gradient = jax.grad(jax.checkpoint(lambda moe, x: moe(x)[0].astype(jnp.float32).var()))
         text = jax.jit(gradient).trace(moe, x).lower(lowering_platforms=(platform,)).as_text()
     assert {"tpu": "tpu_custom_call", "cuda": "mosaic_gpu"}[platform] in text
