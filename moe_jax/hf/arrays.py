@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, Sharding
 
 from moe_jax.errors import require, require_ids
 from moe_jax.hf.quantized import Tensor
@@ -37,7 +37,7 @@ def read_array(
     read_layer = partial(_read_layer, leaf.shape, dtype, leaf.of_layer(sharding), read_tensor)
     if not leaf.stacked:
         return read_layer(sources[0]).block_until_ready()
-    placed = None if isinstance(sharding, SingleDeviceSharding) else sharding
+    placed = sharding if isinstance(sharding, NamedSharding) else None
     stack = jnp.zeros(leaf.leaf.shape, dtype, device=placed)
     for layer, source in enumerate(sources):
         stack = _store(stack, read_layer(source), layer).block_until_ready()
@@ -74,7 +74,7 @@ def _read_layer(
             for index, place in places:
                 place[...] = tensor[tuple(slice(part.start, part.stop) for part in index)]
 
-    if isinstance(sharding, SingleDeviceSharding):
+    if not isinstance(sharding, NamedSharding):
         # Not committed to its device, so that it can later be used on a mesh.
         return jax.device_put(*blocks.values())
     return jax.make_array_from_callback(shape, sharding, lambda index: blocks[ranges(index)])

@@ -80,7 +80,7 @@ def weight_shardings(tree: Any, axes: Axes | None = None) -> Any:
     axes = axes or axes_within(tree)
     specs, mesh = weight_specs(tree, Layout.of(axes)), jax.sharding.get_mesh()
     if mesh.empty:
-        device = jax.sharding.SingleDeviceSharding(jnp.zeros(()).device)
+        device = jnp.zeros(()).sharding
         return jax.tree.map(lambda _: device, specs)
     return jax.tree.map(partial(NamedSharding, mesh), specs)
 

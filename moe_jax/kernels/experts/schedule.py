@@ -66,8 +66,8 @@ def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     """For matrices [..., experts, d_model, d_expert]. Only the last height is ever repeated."""
     num_experts, d_model, d_expert = shape[-3:]
     load = min(ceil_div(assignments, num_experts), LARGEST_MEAN_LOAD)
-    if load <= 4:  # Reading the matrices is the whole cost, and one row reads them fastest.
-        return 1, 8, 32
+    if load <= 4:  # Reading the matrices is the whole cost.
+        return 8, 32
     if d_model * d_expert <= 2**15:  # Small products gain less than more heights cost to compile.
         return (round_up(ceil_div(load, 2), 32),)
     heights = sorted({round_up(math.ceil(load * share), 32) for share in HEIGHTS_PER_MEAN_LOAD})
