@@ -25,10 +25,10 @@ def evaluate_command(
     For a run folder without data.path=, that is the run's held-out split.
     """
     from moe_jax.cli.source import open_model
+    from moe_jax.data.tokenizing import temporary_corpus
     from moe_jax.errors import require
     from moe_jax.train.evaluation import evaluate
     from moe_jax.train.opening import stored_corpus
-    from moe_jax.train.tokenizing import temporary_corpus
 
     source, overrides = split_arguments(arguments)
     has_own_data = any(argument.startswith("data.path=") for argument in overrides)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import typer
 
 from moe_jax.cli.caching import keep_compiled_programs
+from moe_jax.data.tokenizer import Tokenizer
 from moe_jax.errors import require
 from moe_jax.models.decoder import Decoder
 from moe_jax.sharding import simulate_devices
@@ -17,7 +18,6 @@ from moe_jax.train.hosts import on_mesh
 from moe_jax.train.models import first_model, require_runnable, trained_model
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.settings import load_config, override, shipped_names
-from moe_jax.train.tokenizer import Tokenizer
 
 
 class ModelSource(NamedTuple):

@@ -9,12 +9,12 @@ from flax import nnx
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
+from moe_jax.data.corpus import Batch
 from moe_jax.plan.program import Collective, collectives, peak_bytes
 from moe_jax.sharding import Layout, make_mesh
 from moe_jax.sharding.weights import weight_specs
 from moe_jax.train.chips import Chip
 from moe_jax.train.config import RunConfig
-from moe_jax.train.corpus import Batch
 from moe_jax.train.flops import active_parameters, flops_per_token
 from moe_jax.train.models import abstract_model, bytes_per_device, count_parameters
 from moe_jax.train.optimizer import trainable

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Literal
 
+from moe_jax.data.config import DataConfig
 from moe_jax.errors import require, require_integers, require_numbers
 from moe_jax.kernels.common import Implementation
 from moe_jax.layers.lora import LoRAConfig
@@ -14,25 +15,6 @@ from moe_jax.sharding.mesh import ROLES
 
 MAX_TOKENS_PER_STEP = 2**27
 """A step counts its assignments in int32."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DataConfig:
-    path: str | None = None
-    """A file or a folder. None is the source of Python's standard library."""
-    tokenizer: str | None = None
-    """A folder, a tokenizer.json, a hub id or "bytes". None: the pretrained model's, or bytes."""
-    chat_template: str | None = None
-    """A Jinja file that replaces the tokenizer's own template."""
-    text_key: str = "text"
-    held_out: float = 0.05
-    """The share at the end of the corpus that is kept for evaluation."""
-    max_held_out_tokens: int = 262_144
-
-    def __post_init__(self) -> None:
-        require(self.path != "", "path is empty")
-        require(0 <= self.held_out < 1, f"held_out must lie in [0, 1), got {self.held_out}")
-        require_integers(self, "max_held_out_tokens", at_least=2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 
+from moe_jax.data.corpus import Corpus
+from moe_jax.data.records import Conversation
+from moe_jax.data.tokenizer import Tokenizer
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.generation import generate
 from moe_jax.train.config import RunConfig
-from moe_jax.train.corpus import Corpus
-from moe_jax.train.records import Conversation
-from moe_jax.train.tokenizer import Tokenizer
 
 
 def as_chat(tokenizer: Tokenizer, system: str | None, prompt: str) -> str:

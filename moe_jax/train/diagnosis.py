@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from moe_jax.data.corpus import Batch
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import named_leaves
 from moe_jax.sharding import replicated
 from moe_jax.train.config import TrainConfig
-from moe_jax.train.corpus import Batch
 from moe_jax.train.metrics import moe_layers
 from moe_jax.train.step import loss_and_gradients
 

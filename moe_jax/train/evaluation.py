@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from flax import nnx
 
+from moe_jax.data.corpus import Batch
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.loss import score_tokens
 from moe_jax.sharding import replicated
-from moe_jax.train.corpus import Batch
 
 
 class Evaluation(NamedTuple):

@@ -12,10 +12,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
+from moe_jax.data.corpus import Batch
 from moe_jax.errors import InputError, require
 from moe_jax.sharding import Layout, make_mesh
 from moe_jax.train.config import RunConfig
-from moe_jax.train.corpus import Batch
 
 MESSAGE_BYTES = 4096
 

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 from flax import nnx
 
+from moe_jax.data.corpus import Batch
+from moe_jax.data.tokenizer import Tokenizer
 from moe_jax.errors import InputError
 from moe_jax.models.decoder import Decoder
 from moe_jax.train.checkpoints import Checkpoints
 from moe_jax.train.config import RunConfig, TrainConfig
-from moe_jax.train.corpus import Batch
 from moe_jax.train.diagnosis import diagnose
 from moe_jax.train.evaluation import evaluate
 from moe_jax.train.hosts import global_batch, is_leader, together
@@ -26,7 +27,6 @@ from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.speed import Profiler, Speedometer
 from moe_jax.train.step import TrainState, abstract_state, initial_state, make_step
 from moe_jax.train.stopping import Stopped, deferred_signals
-from moe_jax.train.tokenizer import Tokenizer
 
 
 def train(

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 
 import jax
 
+from moe_jax.data.corpus import RECORD, Corpus, CorpusRecord
+from moe_jax.data.files import find_files
+from moe_jax.data.tokenizer import Tokenizer
+from moe_jax.data.tokenizing import open_corpus, source_digest, tokenized_folder, write_corpus
 from moe_jax.errors import InputError, require
 from moe_jax.hf.fit import fitting_settings
 from moe_jax.train.checkpoints import Checkpoints, latest_step
 from moe_jax.train.config import RunConfig
-from moe_jax.train.corpus import RECORD, Corpus, CorpusRecord
-from moe_jax.train.data_files import find_files
 from moe_jax.train.hosts import is_leader, together, warn_of_idle_devices
 from moe_jax.train.models import require_runnable
 from moe_jax.train.resuming import require_same_corpus, require_same_run, require_shared
 from moe_jax.train.run_folder import RunFolder, writing_to
-from moe_jax.train.tokenizer import Tokenizer
-from moe_jax.train.tokenizing import open_corpus, source_digest, tokenized_folder, write_corpus
 
 
 @contextlib.contextmanager

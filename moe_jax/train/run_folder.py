@@ -9,12 +9,12 @@ from typing import Any
 
 import filelock
 
+from moe_jax.data.tokenizer import Tokenizer
 from moe_jax.errors import InputError, require
 from moe_jax.hf.files import read_json
 from moe_jax.hf.load import pretrained_settings
 from moe_jax.train.config import RunConfig
 from moe_jax.train.schema import from_values, to_values
-from moe_jax.train.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 

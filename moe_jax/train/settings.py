@@ -6,14 +6,15 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from moe_jax.data.config import DataConfig
+from moe_jax.data.tokenizer import Tokenizer, load_tokenizer
 from moe_jax.errors import require
 from moe_jax.hf import pretrained_config
 from moe_jax.hf.origin import read_files
 from moe_jax.models.upcycle import upcycled_config
 from moe_jax.routing import RouterConfig
-from moe_jax.train.config import DataConfig, RunConfig
+from moe_jax.train.config import RunConfig
 from moe_jax.train.schema import attention_type, from_values, to_values, unknown_key
-from moe_jax.train.tokenizer import Tokenizer, load_tokenizer
 from moe_jax.train.yaml_text import parse_yaml, read_yaml
 
 SHIPPED = Path(__file__).parents[1] / "configs"

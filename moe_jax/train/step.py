@@ -11,6 +11,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
+from moe_jax.data.corpus import Batch
 from moe_jax.layers.router import ExpertBias
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.loss import count_totals, lm_loss
@@ -19,7 +20,6 @@ from moe_jax.routing.noise import row_keys
 from moe_jax.sharding import Layout, place, replicated, weight_shardings
 from moe_jax.sharding.weights import weight_specs
 from moe_jax.train.config import TrainConfig
-from moe_jax.train.corpus import Batch
 from moe_jax.train.metrics import step_metrics
 from moe_jax.train.optimizer import at_step, learning_rate, make_optimizer, trainable
 

@@ -11,8 +11,8 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
+from moe_jax.data.corpus import Batch
 from moe_jax.train.config import TrainConfig
-from moe_jax.train.corpus import Batch
 from moe_jax.train.step import initial_state, make_step
 from tests import helpers
 from tests.helpers import (

@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moe_jax as mj
+from moe_jax.data.records import Conversation
+from moe_jax.data.tokenizer import load_tokenizer
 from moe_jax.train.models import trained_model
-from moe_jax.train.records import Conversation
 from moe_jax.train.run_folder import RunFolder
-from moe_jax.train.tokenizer import load_tokenizer
 from tests.helpers import assert_close, normal, random_tokens
 from tests.parity.checkpoints import FAMILIES, random_model
 from tests.parity.test_families import their_logits

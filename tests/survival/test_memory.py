@@ -11,9 +11,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from moe_jax.train.config import DataConfig
-from moe_jax.train.tokenizer import load_tokenizer
-from moe_jax.train.tokenizing import temporary_corpus
+from moe_jax.data.config import DataConfig
+from moe_jax.data.tokenizer import load_tokenizer
+from moe_jax.data.tokenizing import temporary_corpus
 from tests.survival.processes import FORKING
 from tests.train.common import chat_tokenizer
 

@@ -9,10 +9,10 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
+from moe_jax.data.corpus import Corpus
 from moe_jax.plan import CHIPS, make_plan
 from moe_jax.plan.figures import compiled_memory, trace_step
 from moe_jax.train import loop
-from moe_jax.train.corpus import Corpus
 from moe_jax.train.hosts import global_batch
 from moe_jax.train.models import first_model
 from moe_jax.train.settings import load_config

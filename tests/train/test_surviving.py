@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from tensorboardX.proto import event_pb2
 
+from moe_jax.data.corpus import Batch
 from moe_jax.train import loop, speed, step
 from moe_jax.train.chips import CHIPS, find_chip
-from moe_jax.train.corpus import Batch
 from moe_jax.train.diagnosis import diagnose
 from moe_jax.train.flops import flops_per_token
 from moe_jax.train.models import abstract_model, first_model

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import moe_jax as mj
-from moe_jax.train import tokenizing
-from moe_jax.train.config import DataConfig
-from moe_jax.train.corpus import Corpus
-from moe_jax.train.tokenizer import Tokenizer, load_tokenizer
-from moe_jax.train.tokenizing import open_corpus, temporary_corpus, write_corpus
+from moe_jax.data import tokenizing
+from moe_jax.data.config import DataConfig
+from moe_jax.data.corpus import Corpus
+from moe_jax.data.tokenizer import Tokenizer, load_tokenizer
+from moe_jax.data.tokenizing import open_corpus, temporary_corpus, write_corpus
 from tests.train.common import MESSAGES, refusal, word_tokenizer
 
 

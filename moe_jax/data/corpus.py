@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int, UInt8
 
+from moe_jax.data.config import DataConfig
 from moe_jax.errors import InputError, require, require_ids
 from moe_jax.hf.files import read_json
-from moe_jax.train.config import DataConfig
 
 TOKENS, FLAGS, RECORD = "tokens.bin", "flags.bin", "corpus.json"
 STARTS_DOCUMENT, UNSCORED = 1, 2

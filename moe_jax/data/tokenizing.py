@@ -11,9 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_jax.errors import require
-from moe_jax.train.config import DataConfig
-from moe_jax.train.corpus import (
+from moe_jax.data.config import DataConfig
+from moe_jax.data.corpus import (
     FLAGS,
     RECORD,
     STARTS_DOCUMENT,
@@ -22,10 +21,11 @@ from moe_jax.train.corpus import (
     Corpus,
     CorpusRecord,
 )
-from moe_jax.train.data_files import find_files
-from moe_jax.train.records import Conversation, Text
-from moe_jax.train.texts import read_file
-from moe_jax.train.tokenizer import Tokenizer
+from moe_jax.data.files import find_files
+from moe_jax.data.records import Conversation, Text
+from moe_jax.data.texts import read_file
+from moe_jax.data.tokenizer import Tokenizer
+from moe_jax.errors import require
 
 BATCH_CHARACTERS = 2**20
 TOKENS_PER_NOTICE = 20_000_000

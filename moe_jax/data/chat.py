@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from moe_jax.data.records import Conversation, is_text
 from moe_jax.errors import InputError, require
-from moe_jax.train.records import Conversation, is_text
 
 
 class Turn(NamedTuple):

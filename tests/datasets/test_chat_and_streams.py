@@ -9,12 +9,12 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 
-from moe_jax.train import texts
-from moe_jax.train.config import DataConfig
-from moe_jax.train.corpus import UNSCORED, Corpus
-from moe_jax.train.records import Conversation
-from moe_jax.train.tokenizer import Tokenizer, load_tokenizer
-from moe_jax.train.tokenizing import temporary_corpus
+from moe_jax.data import texts
+from moe_jax.data.config import DataConfig
+from moe_jax.data.corpus import UNSCORED, Corpus
+from moe_jax.data.records import Conversation
+from moe_jax.data.tokenizer import Tokenizer, load_tokenizer
+from moe_jax.data.tokenizing import temporary_corpus
 from tests.train.common import CHAT, MESSAGES, TEXT, chat_tokenizer, refusal
 from tests.train.test_data import load_corpus
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from moe_jax.data.chat import ChatTemplate, spoken_tokens
+from moe_jax.data.records import Conversation, Text
 from moe_jax.errors import InputError, require
 from moe_jax.hf.files import parse_json
 from moe_jax.hf.origin import TOKENIZER_FILES, Files, read_files
-from moe_jax.train.chat import ChatTemplate, spoken_tokens
-from moe_jax.train.records import Conversation, Text
 
 
 @dataclasses.dataclass(frozen=True)

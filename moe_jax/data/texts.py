@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from moe_jax.data.files import JSON_LINES, PARQUET
+from moe_jax.data.records import Conversation, Text, parse_record
 from moe_jax.errors import InputError, require
-from moe_jax.train.data_files import JSON_LINES, PARQUET
-from moe_jax.train.records import Conversation, Text, parse_record
 
 PIECE_CHARACTERS = 2**16
 MAX_RECORD_CHARACTERS = 2**23
