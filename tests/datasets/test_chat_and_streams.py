@@ -15,8 +15,8 @@ from moe_jax.data.corpus import UNSCORED, Corpus
 from moe_jax.data.records import Conversation
 from moe_jax.data.tokenizer import Tokenizer, load_tokenizer
 from moe_jax.data.tokenizing import temporary_corpus
+from tests.datasets.test_data import load_corpus
 from tests.train.common import CHAT, MESSAGES, TEXT, chat_tokenizer, refusal
-from tests.train.test_data import load_corpus
 
 TURNS = (
     "{% for m in messages %}<{{ m.role }}>BODY{% endfor %}"
