@@ -3,11 +3,14 @@
 import dataclasses
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from moe_jax.errors import InputError, require, require_integers
@@ -66,7 +69,11 @@ ROLES = {
 def make_mesh(
     *, data: int = 1, fsdp: int = 1, expert: int = 1, context: int = 1, tensor: int = 1
 ) -> Mesh:
-    """A mesh for `jax.set_mesh`. One process may use a whole fraction of its devices."""
+    """A mesh for `jax.set_mesh`. One process may use a whole fraction of its devices.
+
+    On several GPU hosts or TPU slices, the first axes cross the network between them, and the
+    last, which send the most, stay on NVLink or ICI.
+    """
     sizes = {"data": data, "fsdp": fsdp, "expert": expert, "context": context, "tensor": tensor}
     require_integers(SimpleNamespace(**sizes), *sizes)
     needed, devices = math.prod(sizes.values()), jax.devices()
@@ -77,7 +84,37 @@ def make_mesh(
         f"{len(devices)} ({devices[0].device_kind}) here",
     )
     auto = (AxisType.Auto,) * len(sizes)
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), auto, devices=devices[:needed])
+    return Mesh(_arrange(devices[:needed], sizes), tuple(sizes), axis_types=auto)
+
+
+def across_slices(sizes: Mapping[str, int], slices: int) -> dict[str, int]:
+    """How many slices each axis spans. A slice is a set of devices joined by NVLink or ICI."""
+    spans = {}
+    for name, size in sizes.items():
+        spans[name] = math.gcd(size, slices)
+        slices //= spans[name]
+    return spans
+
+
+def _arrange(devices: Sequence[Any], sizes: Mapping[str, int]) -> np.ndarray:
+    slices = Counter(getattr(device, "slice_index", 0) for device in devices)
+    require(
+        len(set(slices.values())) == 1,
+        "every GPU host or TPU slice must bring as many devices as the others, and these bring "
+        f"{', '.join(map(str, slices.values()))}; CUDA_VISIBLE_DEVICES limits a host's GPUs",
+    )
+    outer = list(across_slices(sizes, len(slices)).values())
+    inner = [size // span for size, span in zip(sizes.values(), outer, strict=True)]
+    try:
+        if len(slices) == 1:
+            return mesh_utils.create_device_mesh(inner, devices, allow_split_physical_axes=True)
+        return mesh_utils.create_hybrid_device_mesh(
+            inner, outer, devices, allow_split_physical_axes=True
+        )
+    except (TypeError, ValueError):  # JAX cannot factor sizes such as 10 or 28 to split a torus.
+        ordered = sorted(devices, key=lambda d: (getattr(d, "slice_index", 0), d.coords[::-1]))
+        pairs = np.arange(2 * len(sizes)).reshape(2, -1).T.ravel()
+        return np.reshape(ordered, outer + inner).transpose(pairs).reshape(*sizes.values())
 
 
 def place(tree: Any, specs: Any) -> Any:

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import ipaddress
 import logging
 import signal
+import socket
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,7 +37,7 @@ def connect(coordinator: str, processes: int | None, process_id: int | None) -> 
         )
         explicit = {
             "coordinator_address": coordinator,
-            "coordinator_bind_address": coordinator,  # By default it listens on every interface.
+            "coordinator_bind_address": _listening_address(host, port),
             "cluster_detection_method": "deactivate",
         }
     try:
@@ -45,6 +47,25 @@ def connect(coordinator: str, processes: int | None, process_id: int | None) -> 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX's preemption service would swallow it.
     # Opens the connections now, while all processes are at the same point.
     multihost_utils.sync_global_devices("connected")
+
+
+def _listening_address(host: str, port: str) -> str:
+    """The coordinator's own address where that is known, since JAX would take every interface."""
+    name = host.strip("[]")
+    try:
+        found = {ipaddress.ip_address(row[4][0]) for row in socket.getaddrinfo(name, None)}
+    except (OSError, UnicodeError):  # A cluster's names may appear late, and JAX waits for them.
+        return f"{host}:{port}"
+    is_literal = name.lower() in ("localhost", *map(str, found))
+    if is_literal or not all(address.is_loopback for address in found):
+        return f"{host}:{port}"
+    # Debian's /etc/hosts gives a host's own name 127.0.1.1, which no other host can reach.
+    logging.getLogger(__name__).info(
+        "%s is a loopback address here, so the coordinator listens on every interface. "
+        "Give its IP address to use only that.",
+        host,
+    )
+    return f"[::]:{port}"
 
 
 def is_leader() -> bool:
