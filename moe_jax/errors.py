@@ -1,6 +1,7 @@
 """The error that bad input raises, and the checks that configs share."""
 
 import math
+import re
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -58,3 +59,12 @@ def require_ids(name: str, ids: Any, stop: int, *, start: int = 0) -> None:
             extremes = int(ids.min()), int(ids.max())
         for value in extremes:
             require(start <= value < stop, f"{name} must lie in [{start}, {stop}), got {value}")
+
+
+def require_local(path: object) -> None:
+    """`Path` would take gs://bucket/run for a local folder named "gs:"."""
+    require(
+        not re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", str(path)),
+        f"{path} is a URL, and only local folders are read and written; "
+        "mount the bucket, or use a local folder and copy it",
+    )

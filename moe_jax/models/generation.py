@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.errors import require, require_ids, require_integers
+from moe_jax.errors import InputError, require, require_ids, require_integers
 from moe_jax.kernels.common import round_up
 from moe_jax.models.block import Tokens
 from moe_jax.models.decoder import Decoder
+from moe_jax.models.names import require_finite_weights
 from moe_jax.models.sampling import Sampler
 from moe_jax.models.selections import Selections, selection_shapes
 from moe_jax.routing.noise import row_keys
@@ -42,6 +43,7 @@ def generate(
     top_k: int | None = None,
     top_p: float = 1.0,
     stop_tokens: Sequence[int] | None = None,
+    vocab_size: int | None = None,
     key: Array | None = None,
     record: bool = False,
     prefill_chunk: int = 512,
@@ -50,10 +52,11 @@ def generate(
 
     Args:
         temperature: 0 is greedy; any other needs a `key`, or one key per prompt.
+        vocab_size: the tokenizer's. A head may have spare rows past it, which are then not drawn.
         record: keep the routers' and indexers' choices, for a `replay`.
         prefill_chunk: prompt tokens read at a time, which bounds the memory.
     """
-    sampler = Sampler(temperature, top_k, top_p)
+    sampler = Sampler(temperature, top_k, top_p, vocab_size)
     sizes = SimpleNamespace(max_new_tokens=max_new_tokens, prefill_chunk=prefill_chunk)
     require_integers(sizes, "max_new_tokens", at_least=0)
     require_integers(sizes, "prefill_chunk")
@@ -79,7 +82,18 @@ def generate(
         static={"max_new_tokens": max_new_tokens, "sampler": sampler, "record": record},
     )
     output, length = replicated(results.by_row), lengths.max() + max_new_tokens
+    _require_finite(output, model)
     return output._replace(selections=jax.tree.map(lambda x: x[:, :length], output.selections))
+
+
+def _require_finite(output: Generation, model: Decoder) -> None:
+    """A draw from NaN is token 0, which looks like any other. Under `jit` only `logprobs` tell."""
+    if isinstance(output.logprobs, jax.core.Tracer) or np.isfinite(output.logprobs).all():
+        return
+    require_finite_weights(model, model.config, "the logits are not finite")
+    raise InputError(
+        f"the logits are not finite, though the weights are: the model overflows in {model.dtype}"
+    )
 
 
 def _chunk_prompts(

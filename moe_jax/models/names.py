@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, Sharding
 
+from moe_jax.errors import require
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.stack import find_period
 
@@ -40,3 +42,20 @@ def named_leaves(tree: Any, config: ModelConfig) -> Iterator[Named]:
             yield Named(leaf, [f"{before}layers.{layer}.{rest}" for layer in layers], True)
         else:
             yield Named(leaf, [name.replace("layers.prefix.", "layers.")], False)
+
+
+def require_finite_weights(tree: Any, config: ModelConfig, where: str) -> None:
+    """Names the first array that holds NaN or infinity. All hosts reach the same verdict."""
+    leaves = [x for x in named_leaves(tree, config) if jnp.issubdtype(x.leaf.dtype, jnp.floating)]
+
+    @jax.jit
+    def are_finite(arrays: list[jax.Array]) -> list[jax.Array]:
+        return [
+            jnp.isfinite(array).all(range(leaf.stacked, array.ndim))
+            for leaf, array in zip(leaves, arrays, strict=True)
+        ]
+
+    verdicts = jax.device_get(are_finite([leaf.leaf for leaf in leaves]))
+    for leaf, verdict in zip(leaves, verdicts, strict=True):
+        for name, is_finite in zip(leaf.names, verdict.flat, strict=True):
+            require(is_finite, f"{where}: tensor {name} holds NaN or infinity")

@@ -3,6 +3,7 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import moe_jax as mj
@@ -65,6 +66,14 @@ def test_a_stop_token_ends_only_its_own_row():
         (Sampler(1.0, top_p=0.5), [0, 4, 0, 3]),
         (Sampler(1.0, top_k=2, top_p=0.5), [0, 1, 0, 0]),
         (Sampler(1.0, top_k=99, top_p=1e-6), [0, 1, 0, 0]),
+        (Sampler(1.0, top_p=1e-60), [0, 1, 0, 0]),
+        (Sampler(1e-45), [0, 1, 0, 0]),
+        (Sampler(1e-45, top_p=0.9), [0, 1, 0, 0]),
+        (Sampler(2e-30, top_k=3), [0, 1, 0, 0]),
+        (Sampler(1e300, top_k=2), [0, 1, 0, 1]),
+        (Sampler(1.0, vocab_size=3), [1, 4, 2, 0]),
+        (Sampler(1.0, top_k=2, vocab_size=3), [0, 4, 2, 0]),
+        (Sampler(vocab_size=1), [1, 0, 0, 0]),
     ],
 )
 def test_sampler_distributions(sampler, weights):
@@ -85,9 +94,30 @@ def test_sampler_distributions(sampler, weights):
         ({"temperature": 1.0}, "needs key="),
         ({"temperature": -1.0}, "temperature must be"),
         ({"top_p": 1.5}, "top_p must be at most 1"),
+        ({"vocab_size": 0}, "vocab_size must be"),
         ({"stop_tokens": [99]}, "stop_tokens must lie in"),
     ],
 )
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(mj.InputError, match=message):
         mj.generate(tiny_model(), **{"prompts": PROMPTS, **options})
+
+
+def test_spare_rows_of_the_head_are_not_drawn():
+    options = {"temperature": 1.0, "vocab_size": 30, "key": jax.random.key(0)}
+    output = mj.generate(tiny_model(), PROMPTS, max_new_tokens=20, **options)
+    assert 25 < output.tokens.max() < 30
+    drawn = np.take_along_axis(full_pass(tiny_model(), output), output.tokens[..., None], -1)
+    assert_close(output.logprobs, drawn[..., 0])
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(np.nan, "tensor layers.1.ffn_norm.gain holds NaN"), (3e38, "overflows in float32")],
+)
+def test_nothing_is_drawn_from_logits_that_are_not_finite(value, message):
+    model = nnx.clone(tiny_model())
+    gain = model.layers.period[0].ffn_norm.gain
+    gain[...] = gain[...].at[1].set(value)
+    with pytest.raises(mj.InputError, match=message):
+        mj.generate(model, PROMPTS, max_new_tokens=20, prefill_chunk=6)
