@@ -1,9 +1,13 @@
 """The positional arguments that the commands share: a source, then KEY=VALUE overrides."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from moe_jax.cli.console import printable
 
 ModelArguments = Annotated[
     list[str] | None,
@@ -27,6 +31,15 @@ Simulate = Annotated[
 
 def split_arguments(arguments: list[str] | None) -> tuple[str | None, list[str]]:
     first, *rest = arguments or [""]
-    if "=" in first and not Path(first).exists():
+    if "=" in first and not os.path.exists(first):  # `Path.exists` raises on a long name.
         return None, [first, *rest]
     return first or None, rest
+
+
+def output_path(value: str | Path) -> Path:
+    """Parses where a command writes. As a plain path, gs://bucket would be a folder named gs:."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", str(value)):
+        advice = "give a local path, such as one where the bucket is mounted"
+        typer.echo(printable(f"error: cannot write to the URL {value}; {advice}"), err=True)
+        raise typer.Exit(1)
+    return Path(value).expanduser()

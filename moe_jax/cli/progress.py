@@ -50,7 +50,7 @@ class Progress:
             )
         total, trained = count_parameters(model), count_parameters(model, trainable(self.config))
         share = "" if trained == total else f" ({trained:,} trained)"
-        self.say(f"{total:,} parameters{share} on {devices}{resuming}")
+        self.say(f"{total:,} parameters{share} in {self.config.dtype} on {devices}{resuming}")
         if steps_done < self.config.steps and self.bar.console.is_terminal:
             self.bar.reset(self.task, completed=steps_done)
             self.bar.start()

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from moe_jax.cli.arguments import output_path
 from moe_jax.cli.console import printable
 
 
@@ -12,7 +13,9 @@ def report_command(
     folders: Annotated[
         list[Path], typer.Argument(metavar="DIR...", help="Run folders, finished or not.")
     ],
-    out: Annotated[Path, typer.Option(help="The page.")] = Path("report.html"),
+    out: Annotated[Path, typer.Option(parser=output_path, metavar="FILE", help="The page.")] = Path(
+        "report.html"
+    ),
 ) -> None:
     """Draw one or more runs on a self-contained HTML page."""
     from moe_jax.report import write_report

@@ -6,13 +6,16 @@ from typing import Annotated
 
 import typer
 
-from moe_jax.cli.arguments import ConfigArguments, Simulate, split_arguments
+from moe_jax.cli.arguments import ConfigArguments, Simulate, output_path, split_arguments
 
 
 def train_command(
     arguments: ConfigArguments = None,
     out: Annotated[
-        Path | None, typer.Option(help="The run's folder.  [default: runs/CONFIG]")
+        Path | None,
+        typer.Option(
+            parser=output_path, metavar="DIR", help="The run's folder.  [default: runs/CONFIG]"
+        ),
     ] = None,
     retune: Annotated[
         bool,
@@ -34,6 +37,8 @@ def train_command(
     process_id: Annotated[int | None, typer.Option(min=0, help="This one's, from 0.")] = None,
 ) -> None:
     """Train a model. Ctrl-C and SIGTERM save first, and the same command resumes."""
+    import jax
+
     from moe_jax.cli.caching import keep_compiled_programs
     from moe_jax.cli.progress import Progress
     from moe_jax.errors import require
@@ -43,26 +48,33 @@ def train_command(
     from moe_jax.train.loop import train
     from moe_jax.train.opening import stored_corpus
     from moe_jax.train.run_folder import RunFolder
-    from moe_jax.train.settings import load_config
+    from moe_jax.train.settings import load_config, resumed_config
     from moe_jax.train.stopping import Stopped
 
     name, overrides = split_arguments(arguments)
-    config, tokenizer = load_config(name, overrides)
-    out = (out or Path("runs", Path(name or "default").stem)).expanduser()
+    run = RunFolder(out := out or Path("runs", Path(name or "default").stem))
     require(
         coordinator or (processes, process_id) == (None, None),
         "--processes and --process-id need --coordinator",
     )
+    if not coordinator:  # Hosts with caches of their own would disagree on whether to compile.
+        keep_compiled_programs()
+    elif not simulate:  # Real devices decide the config's defaults. Simulated ones follow it.
+        connect(coordinator, processes, process_id)
+    if run.steps_done:
+        devices = None if simulate else jax.device_count()
+        config, tokenizer = resumed_config(run, name, overrides, devices=devices)
+    else:
+        platform = "cpu" if simulate else jax.default_backend()
+        config, tokenizer = load_config(name, overrides, platform=platform, needs_data=True)
     if simulate:
         own, rest = divmod(config.mesh.devices, processes or 1)
         require(
             not rest, f"{processes} processes must divide the mesh's {config.mesh.devices} devices"
         )
         simulate_devices(own)
-    if coordinator:
-        connect(coordinator, processes, process_id)
-    else:  # Hosts with caches of their own would disagree on whether to compile together.
-        keep_compiled_programs()
+        if coordinator:
+            connect(coordinator, processes, process_id)
 
     with on_mesh(config):
         try:
@@ -81,5 +93,5 @@ def train_command(
             raise typer.Exit(128 + stopped.signal_number) from None
         progress.say(f"The run is in {out}.")
         if config.train.sample_tokens:
-            sample = closing_sample(model, tokenizer, stored_corpus(RunFolder(out)), config)
+            sample = closing_sample(model, tokenizer, stored_corpus(run), config)
             progress.say(f"\nSample:\n{sample}")

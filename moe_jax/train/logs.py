@@ -88,7 +88,7 @@ def _lines(path: Path) -> Iterator[tuple[Line, int]]:
             damaged = f"{path}, line {number} is damaged; remove that line"
             try:
                 line = json.loads(text)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 raise InputError(damaged) from error
             require(isinstance(line, dict) and isinstance(line.get("step"), int), damaged)
             yield line, len(text)

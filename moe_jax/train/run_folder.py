@@ -1,6 +1,7 @@
 """A run's folder: its record, log, checkpoints, corpus and tokenizer."""
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Iterator
@@ -13,10 +14,23 @@ from moe_jax.data.tokenizer import Tokenizer
 from moe_jax.errors import InputError, require
 from moe_jax.hf.files import read_json
 from moe_jax.hf.load import pretrained_settings
+from moe_jax.train.checkpoints import latest_step
 from moe_jax.train.config import RunConfig
-from moe_jax.train.schema import from_values, to_values
+from moe_jax.train.schema import Config, from_values, to_values
 
 FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Record:
+    """What run.json holds."""
+
+    format_version: int
+    config: dict[str, Any]
+    corpus_sha256: str
+    tokenizer_files: list[str]
+    pretrained_settings: dict[str, Any] | None
+    seeds: list[tuple[int, int]] | None = None
 
 
 class RunFolder:
@@ -57,46 +71,70 @@ class RunFolder:
                     for folder in made:
                         folder.rmdir()
 
+    @property
+    def steps_done(self) -> int:
+        """Up to the latest checkpoint."""
+        return (latest_step(self.checkpoints) or 0) if self.record.exists() else 0
+
     def write_record(self, config: RunConfig, tokenizer: Tokenizer, corpus: str) -> None:
-        record = {
-            "format_version": FORMAT_VERSION,
-            "config": to_values(config),
-            "corpus_sha256": corpus,
-            "tokenizer_files": sorted(tokenizer.files),
-            "pretrained_settings": config.pretrained and pretrained_settings(config.pretrained),
-        }
+        done, seed = self.steps_done, config.train.seed
+        ours = self._read_record().tokenizer_files if self.record.exists() else []
+        for name, content in tokenizer.files.items():
+            file = self.tokenizer_files / name
+            require(
+                name in ours or not file.exists() or file.read_bytes() == content,
+                f"{file} is not from a moe-jax run; move it, or choose another --out",
+            )
+        if done:  # The checkpoint that it started from may be gone.
+            settings = self.pretrained_settings()
+            seeds = [pair for pair in self.seeds() if pair[0] < done]
+        else:
+            settings = pretrained_settings(config.pretrained) if config.pretrained else None
+            seeds = []
+        if not seeds or seeds[-1][1] != seed:
+            seeds.append((done, seed))
+        values = to_values(config)
         if config.data.path is not None:
-            record["config"]["data"]["path"] = str(Path(config.data.path).expanduser().absolute())
-        _replace(self.record, json.dumps(record, indent=2).encode() + b"\n")
+            values["data"]["path"] = str(Path(config.data.path).expanduser().absolute())
+        record = _Record(FORMAT_VERSION, values, corpus, sorted(tokenizer.files), settings, seeds)
+        _replace(self.record, json.dumps(to_values(record), indent=2).encode() + b"\n")
         for name, content in tokenizer.files.items():
             self.tokenizer_files.mkdir(exist_ok=True)
             _replace(self.tokenizer_files / name, content)
 
     def config(self) -> RunConfig:
-        return from_values(RunConfig, self._read_record()["config"])
+        return self._parse(RunConfig, self._read_record().config)
 
     def tokenizer(self) -> Tokenizer:
-        names = [Path(name).name for name in self._read_record()["tokenizer_files"]]
+        names = [Path(name).name for name in self._read_record().tokenizer_files]
         return Tokenizer({name: (self.tokenizer_files / name).read_bytes() for name in names})
 
     def pretrained_settings(self) -> dict[str, Any]:
         """The config.json of the checkpoint that the run started from."""
-        return self._read_record()["pretrained_settings"]
+        return self._read_record().pretrained_settings or {}
 
     def corpus_fingerprint(self) -> str:
-        return self._read_record()["corpus_sha256"]
+        return self._read_record().corpus_sha256
 
-    def _read_record(self) -> dict[str, Any]:
+    def seeds(self) -> list[tuple[int, int]]:
+        """Each seed that the run has had, after the number of steps that were done before it."""
+        return self._read_record().seeds or [(0, self.config().train.seed)]
+
+    def _read_record(self) -> _Record:
         require(self.record.exists(), f"{self.path} is no run folder: it has no run.json")
-        record = read_json(self.record)
-        version = record.get("format_version")
+        values = read_json(self.record)
+        version = values.get("format_version")
         require(
             version == FORMAT_VERSION,
             f"{self.record} has format_version {version}; this release reads {FORMAT_VERSION}",
         )
-        for key in ("config", "corpus_sha256", "tokenizer_files", "pretrained_settings"):
-            require(key in record, f"{self.record} is damaged: it has no {key!r}")
-        return record
+        return self._parse(_Record, values)
+
+    def _parse(self, kind: type[Config], values: Any) -> Config:
+        try:
+            return from_values(kind, values)
+        except (InputError, RecursionError) as error:
+            raise InputError(f"{self.record} is damaged: {error}") from error
 
 
 @contextlib.contextmanager

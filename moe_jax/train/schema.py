@@ -30,7 +30,9 @@ def from_values(kind: type[Config], values: Any, key: str = "") -> Config:
     for field in dataclasses.fields(kind):  # type: ignore[arg-type]
         if field.default is dataclasses.MISSING and field.name not in values:
             raise InputError(f"{prefix}{field.name} is required")
-    fields = {name: _field(hints[name], value, prefix + name) for name, value in values.items()}
+    fields = {
+        name: checked_value(hints[name], value, prefix + name) for name, value in values.items()
+    }
     try:
         return kind(**fields)
     except InputError as error:
@@ -53,7 +55,7 @@ def _field_types(kind: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
-def _field(hint: Any, value: Any, key: str) -> Any:
+def checked_value(hint: Any, value: Any, key: str) -> Any:
     options = get_args(hint) or (hint,)
     if value is None and type(None) in options:
         return None
@@ -62,7 +64,16 @@ def _field(hint: Any, value: Any, key: str) -> Any:
     if dataclasses.is_dataclass(options[0]):
         return from_values(options[0], value, key)  # type: ignore[arg-type]
     try:  # Strict JSON rules: a whole number may be a float, but "3" and true are no numbers.
-        return pydantic.TypeAdapter(hint).validate_json(json.dumps(value, default=str), strict=True)
+        text = json.dumps(_whole_as_integers(value), default=str)
+        return pydantic.TypeAdapter(hint).validate_json(text, strict=True)
     except pydantic.ValidationError as error:
         reason = error.errors()[0]["msg"].removeprefix("Input ")
         raise InputError(f"{key} {reason}, got {value!r}") from error
+
+
+def _whole_as_integers(value: Any) -> Any:
+    """YAML reads 1e5 as a float. Beyond 2**53 that need not be the number that was written."""
+    if isinstance(value, list):
+        return list(map(_whole_as_integers, value))
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value

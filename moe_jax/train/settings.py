@@ -1,6 +1,8 @@
-"""Assembles a run config: shipped defaults, then a file, then KEY=VALUE overrides."""
+"""Assembles a run config: the defaults or a run's own, then a file, then KEY=VALUE overrides."""
 
 import dataclasses
+import logging
+import math
 from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
@@ -10,15 +12,19 @@ from moe_jax.data.config import DataConfig
 from moe_jax.data.tokenizer import Tokenizer, load_tokenizer
 from moe_jax.errors import require
 from moe_jax.hf import pretrained_config
+from moe_jax.hf.load import pretrained_settings
 from moe_jax.hf.origin import read_files
 from moe_jax.models.upcycle import upcycled_config
 from moe_jax.routing import RouterConfig
 from moe_jax.train.config import RunConfig
-from moe_jax.train.schema import attention_type, from_values, to_values, unknown_key
-from moe_jax.train.yaml_text import parse_yaml, read_yaml
+from moe_jax.train.run_folder import RunFolder
+from moe_jax.train.schema import attention_type, checked_value, from_values, to_values, unknown_key
+from moe_jax.train.yaml_text import parse_yaml, read_yaml, require_plain
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 SECTIONS = ["model", "data", "train", "mesh"]
+STARTING_POINT = ("pretrained", "upcycle")
+"""The `model` keys that are no fields of `ModelConfig`."""
 TEXT_KEYS = (
     "model.pretrained",
     "data.path",
@@ -31,47 +37,79 @@ TEXT_KEYS = (
 Values = dict[str, Any]
 
 
-def load_config(name: str | None, overrides: Sequence[str] = ()) -> tuple[RunConfig, Tokenizer]:
-    """`name` is a YAML file, a shipped config, or None for the default."""
-    file = {} if name is None else _read_sections(_find(name))
-    changes = parse_overrides(overrides)
-    given = _overlay(file, changes)
-    pretrained, experts = (given.get("model", {}).get(key) for key in ("pretrained", "upcycle"))
-    require(
-        isinstance(pretrained, str | None), f"model.pretrained must be text, got {pretrained!r}"
-    )
-    require(
-        experts is None or (pretrained and type(experts) is int and experts > 0),
-        f"model.upcycle is a number of experts, and needs model.pretrained; got {experts!r}",
-    )
+def load_config(
+    name: str | None,
+    overrides: Sequence[str] = (),
+    *,
+    platform: str = "cpu",
+    needs_data: bool = False,
+) -> tuple[RunConfig, Tokenizer]:
+    """The config of a new run.
 
-    base = _read_sections(SHIPPED / ("finetune.yaml" if pretrained else "default.yaml"))
-    if given.get("train", {}).get("lora") is not None:
-        base = _overlay(base, _read_sections(SHIPPED / "lora.yaml"))
-    if pretrained:
-        if (folder := Path(pretrained).expanduser()).is_dir():  # One spelling, for resuming.
-            pretrained = str(folder.resolve())
-        model = pretrained_config(pretrained)
-        if experts:
-            model = upcycled_config(model, RouterConfig(experts, min(experts, 2), expert_loss=0.01))
-        base["model"] = to_values(model)
-        if name is not None and _find(name).parent == SHIPPED:
-            file.pop("model", None)  # It describes the model that the checkpoint replaces.
-    values = _merge(_merge(base, file), changes)
-    for key in ("pretrained", "upcycle"):
-        values["model"].pop(key, None)
-
-    data = from_values(DataConfig, values.get("data", {}), "data")
-    source = data.tokenizer
-    if source is None and pretrained:
-        has_own = read_files(pretrained, ("tokenizer.json",))
-        is_byte_level = values["model"]["vocab_size"] == 256 and not has_own
-        source = "bytes" if is_byte_level else pretrained
-    tokenizer = load_tokenizer(source or "bytes", data.chat_template)
+    Args:
+        name: a YAML file, a shipped config, or None for the default.
+        platform: where it would train. On any but "cpu", the default dtype is bfloat16.
+        needs_data: refuse a run that names no data, unless it is a demonstration from scratch.
+    """
+    values = _new_values(name, *_read_given(name, overrides, needs_data), platform)
+    if needs_data and values["data"]["path"] is None:
+        pretrained = values["pretrained"]
+        require(not pretrained, f"give data.path=, the data to train {pretrained} on")
+        logging.getLogger(__name__).info(
+            "No data.path is given, so this is a demonstration on Python's standard library"
+        )
+    tokenizer = _tokenizer_of(values)
     if values["model"].get("vocab_size") is None:
         values["model"]["vocab_size"] = tokenizer.vocab_size
-    values |= {"data": to_values(data), "pretrained": pretrained, "upcycled": bool(experts)}
     return from_values(RunConfig, values), tokenizer
+
+
+def load_architecture(name: str | None, overrides: Sequence[str], *, platform: str) -> RunConfig:
+    """`load_config`, but it reads a tokenizer only if nothing else gives the vocabulary's size."""
+    values = _new_values(name, *_read_given(name, overrides, needs_data=False), platform)
+    if values["model"].get("vocab_size") is None:
+        values["model"]["vocab_size"] = _tokenizer_of(values).vocab_size
+    return from_values(RunConfig, values)
+
+
+def resumed_config(
+    run: RunFolder, name: str | None, overrides: Sequence[str], *, devices: int | None = None
+) -> tuple[RunConfig, Tokenizer]:
+    """The run's own config, but for the keys that the user gives. It needs no pretrained files.
+
+    Any mesh key replaces the whole mesh. One that needs more than `devices` is not kept.
+    """
+    stored, (file, changes) = run.config(), _read_given(name, overrides, needs_data=True)
+    if _is_shipped(name):  # It says which kind of run this is. Its other keys are only defaults.
+        kind: Values = {"train": {"lora": {}}} if "lora" in file.get("train", {}) else {}
+        file = kind if stored.pretrained else kind | {"model": file.get("model", {})}
+    given, values = _overlay(file, changes), to_values(stored)
+    if "mesh" in given or stored.mesh.devices > (devices or math.inf):
+        values["mesh"] = {}
+    pretrained, experts = _starting_point(
+        _overlay({"model": {"pretrained": stored.pretrained}}, given)
+    )
+    if not _is_starting_point(run, pretrained):
+        values["pretrained"] = pretrained
+    if experts:
+        values = _overlay(values, {"upcycled": True, "model": {"router": {"num_experts": experts}}})
+    values = _merge(_merge(values, file), changes)
+    if values["model"]["vocab_size"] is None:
+        values["model"]["vocab_size"] = stored.model.vocab_size
+    config = from_values(RunConfig, values)
+
+    def is_read_again(key: str) -> bool:
+        source = given.get("data", {}).get(key)
+        return bool(source) and (
+            source != getattr(stored.data, key) or Path(source).expanduser().exists()
+        )
+
+    tokenizer = run.tokenizer()
+    if is_read_again("tokenizer") or is_read_again("chat_template"):
+        own = str(run.tokenizer_files) if "tokenizer.json" in tokenizer.files else "bytes"
+        source = config.data.tokenizer if is_read_again("tokenizer") else None
+        tokenizer = load_tokenizer(source or own, config.data.chat_template)
+    return config, tokenizer
 
 
 def override(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
@@ -87,9 +125,82 @@ def parse_overrides(overrides: Sequence[str]) -> Values:
         key, equals, text = argument.partition("=")
         require(equals and key, f"expected KEY=VALUE, got {argument!r}")
         value: Any = text if key in TEXT_KEYS and text != "null" else parse_yaml(text, key)
-        return _checked(reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value))
+        nested = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+        require_plain(nested, key)
+        return _checked(nested)
 
     return reduce(_overlay, map(parse, overrides), {})
+
+
+def _new_values(name: str | None, file: Values, changes: Values, platform: str) -> Values:
+    given = _overlay(file, changes)
+    pretrained, experts = _starting_point(given)
+
+    base = _read_sections(SHIPPED / ("finetune.yaml" if pretrained else "default.yaml"))
+    if given.get("train", {}).get("lora") is not None:
+        base = _overlay(base, _read_sections(SHIPPED / "lora.yaml"))
+    if platform != "cpu":
+        base["train"]["dtype"] = "bfloat16"
+    if pretrained:
+        if (folder := Path(pretrained).expanduser()).is_dir():  # One spelling, for resuming.
+            pretrained = str(folder.resolve())
+        model = pretrained_config(pretrained)
+        if experts:
+            model = upcycled_config(model, RouterConfig(experts, min(experts, 2), expert_loss=0.01))
+        base["model"] = to_values(model)
+        if _is_shipped(name):
+            file.pop("model", None)  # It describes the model that the checkpoint replaces.
+    values = _merge(_merge(base, file), changes)
+    data = to_values(from_values(DataConfig, values.get("data", {}), "data"))
+    return values | {"data": data, "pretrained": pretrained, "upcycled": bool(experts)}
+
+
+def _tokenizer_of(values: Values) -> Tokenizer:
+    source, pretrained = values["data"]["tokenizer"], values["pretrained"]
+    if source is None and pretrained:
+        has_own = read_files(pretrained, ("tokenizer.json",))
+        is_byte_level = values["model"]["vocab_size"] == 256 and not has_own
+        source = "bytes" if is_byte_level else pretrained
+    return load_tokenizer(source or "bytes", values["data"]["chat_template"])
+
+
+def _read_given(
+    name: str | None, overrides: Sequence[str], needs_data: bool
+) -> tuple[Values, Values]:
+    """The file's values and the command line's. A source that is left blank is not the default."""
+    file, changes = {} if name is None else _read_sections(_find(name)), parse_overrides(overrides)
+    for section, key in [("model", "pretrained"), *[("data", "path")] * needs_data]:
+        value = changes.get(section, {}).get(key, file.get(section, {}).get(key, ...))
+        is_blank = value == "" or (value is None and key not in changes.get(section, {}))
+        require(not is_blank, f"{section}.{key} is empty; give it a value, or leave the key out")
+    return file, changes
+
+
+def _starting_point(given: Values) -> tuple[str | None, int | None]:
+    """`model.pretrained` and `model.upcycle`."""
+    model = given.get("model", {})
+    pretrained = checked_value(str | None, model.get("pretrained"), "model.pretrained")
+    experts = checked_value(int | None, model.get("upcycle"), "model.upcycle")
+    require(
+        experts is None or (pretrained and experts > 0),
+        f"model.upcycle is a number of experts, and needs model.pretrained; got {experts!r}",
+    )
+    return pretrained, experts
+
+
+def _is_starting_point(run: RunFolder, source: str | None) -> bool:
+    """Whether `source` is the checkpoint that the run started from, in its old place or a new."""
+    first = run.config().pretrained
+    if source is None or first is None:
+        return source == first
+    if first in (source, str(Path(source).expanduser().resolve())):
+        return True
+    has_moved = Path(first).is_absolute() and not Path(first).exists()
+    return has_moved and pretrained_settings(source) == run.pretrained_settings()
+
+
+def _is_shipped(name: str | None) -> bool:
+    return name is not None and _find(name).parent == SHIPPED
 
 
 def _find(name: str) -> Path:
@@ -124,7 +235,8 @@ def _overlay(base: Any, changes: Any) -> Any:
 
 def _merge(base: Values, changes: Values) -> Values:
     """An overlay, except that a router preset or another family of attention starts afresh."""
-    model, new = dict(base.get("model", {})), dict(changes.get("model", {}))
+    model = dict(base.get("model", {}))
+    new = {key: x for key, x in changes.get("model", {}).items() if key not in STARTING_POINT}
     if isinstance(router := new.get("router"), dict) and "preset" in router:
         model["router"] = dataclasses.asdict(RouterConfig.preset(router["preset"]))
         new["router"] = {key: value for key, value in router.items() if key != "preset"}

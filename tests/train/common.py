@@ -18,6 +18,7 @@ jax.config.update("jax_enable_compilation_cache", False)
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 os.environ["MPLCONFIGDIR"] = str(Path(__file__).parents[2] / ".matplotlib_cache")
 
+STORED = Path(__file__).parents[1] / "data" / "runs"
 TEXT = "".join(f"line {i} of a tiny corpus\n" for i in range(12))
 TINY = (
     "model.d_model=16",

@@ -1,7 +1,12 @@
+import contextlib
+import json
 import re
 
 import pytest
 from flax import nnx
+from flax.traverse_util import flatten_dict
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import moe_jax as mj
 from moe_jax.layers.moe import Experts
@@ -9,7 +14,7 @@ from moe_jax.routing.presets import PRESETS
 from moe_jax.train.config import RunConfig
 from moe_jax.train.models import abstract_model
 from moe_jax.train.schema import from_values, to_values
-from moe_jax.train.settings import load_config
+from moe_jax.train.settings import load_architecture, load_config
 from tests.hf.checkpoints import GRANITE_SETTINGS, granite_tensors, write
 from tests.train.common import refusal
 
@@ -39,6 +44,11 @@ from tests.train.common import refusal
         ("train.steps=3000000000", "steps must be below 2**31"),
         ("train=3", "train must be a mapping"),
         ("no_such_config", "no_such_config is no file and no shipped config (default, "),
+        ("model.pretrained=", "model.pretrained is empty"),
+        ("data.path=", "data.path is empty"),
+        ("train.steps=1e30", "train.steps should be a valid integer"),
+        ("train.steps={[1]: 2}", "train.steps has a key that is no name"),
+        pytest.param("train" + ".a" * 2000 + "=1", "nested more than 32 deep", id="deep key"),
         ("model.pretrained=./nowhere", "./nowhere: no such folder"),
     ],
 )
@@ -57,6 +67,12 @@ def test_a_mistake_is_named_and_leaves_no_folder(argument, message, tmp_path):
         (b"data:\n  path: caf\xe9\n", "run.yaml"),
         (b"# ...\n" * 20_000, "run.yaml is larger than the 65,536 bytes"),
         (b"model: &a {router: *a}", "run.yaml expands to more than 10,000 values"),
+        (b"{[[1]]: 2}", "run.yaml: this is not valid YAML"),
+        (b"train: {steps: !!bool maybe}", "run.yaml: this is not valid YAML"),
+        (b"train: " + b"[" * 600, "run.yaml is nested more than 32 deep"),
+        (b"train: " + b"[" * 100 + b"]" * 100, "run.yaml is nested more than 32 deep"),
+        (b"train: {steps: 0x" + b"f" * 5000 + b"}", "run.yaml has an integer of more than 64"),
+        (b"model:\n  pretrained:\n", "model.pretrained is empty"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -64,6 +80,73 @@ def test_a_broken_file_is_named(content, message, tmp_path):
     (tmp_path / "run.yaml").write_bytes(content)
     with pytest.raises(mj.InputError, match=re.escape(message)):
         load_config(str(tmp_path / "run.yaml"))
+
+
+KEYS = [
+    *flatten_dict(
+        {name: to_values(load_config("v4_tiny")[0])[name] for name in ("model", "train")}, sep="."
+    ),
+    *("model.router.preset", "model.upcycle", "model.attention", "train.lora.targets", "mesh.data"),
+]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 9) | st.floats(-9, 9) | st.text("a:.", max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["kind", "preset", "rank"]), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(KEYS), VALUES)
+def test_any_value_is_refused_or_gives_a_config_that_can_be_stored(key, value):
+    with contextlib.suppress(mj.InputError):
+        config, _ = load_config(None, [f"{key}={json.dumps(value)}"])
+        assert from_values(RunConfig, to_values(config)) == config
+
+
+def test_a_whole_number_may_have_an_exponent():
+    keys = "train.steps=1e5", "train.eval_every=2.5e3", "model.dense_layers=[1e0]", "train.decay=0"
+    config, _ = load_config(None, [*keys, "model.d_dense=8.0"])
+    numbers = config.train.steps, config.train.eval_every, config.model.dense_layers
+    assert repr((*numbers, config.train.decay)) == "(100000, 2500, (1,), 0.0)"
+
+
+@pytest.mark.parametrize(
+    ("platform", "keys", "dtype"),
+    [
+        ("cpu", [], "float32"),
+        ("gpu", [], "bfloat16"),
+        ("tpu", [], "bfloat16"),
+        ("gpu", ["train.dtype=float32"], "float32"),
+    ],
+)
+def test_an_accelerator_computes_in_bfloat16_unless_told_otherwise(platform, keys, dtype):
+    config, _ = load_config(None, keys, platform=platform)
+    assert config.train.dtype == dtype
+    assert load_architecture(None, keys, platform=platform) == config
+
+
+def test_only_training_from_scratch_has_demonstration_data(tmp_path, caplog):
+    pretrained = f"model.pretrained={write(tmp_path, GRANITE_SETTINGS, granite_tensors())}"
+    (blank := tmp_path / "run.yaml").write_text("data:\n  path:\n")
+    out = "--out", tmp_path / "run"
+    assert "give data.path=" in refusal("train", "lora", pretrained, *out)
+    assert "data.path is empty" in refusal("train", blank, *out)
+    assert load_config(str(blank), ["data.path=a.txt"], needs_data=True)[0].data.path == "a.txt"
+    assert load_config(str(blank), [pretrained])[0].data.path is None  # As `generate` asks.
+    with caplog.at_level("INFO", "moe_jax"):
+        load_config(None, needs_data=True)
+    assert "a demonstration on Python's standard library" in caplog.text
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket/run", "https://localhost/run"])
+@pytest.mark.parametrize("command", [["train"], ["report", "run"]], ids=str)
+def test_a_url_is_no_place_to_write(command, url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert url in refusal(*command, "--out", url)
+    assert not list(tmp_path.iterdir())
 
 
 def test_defaults_then_file_then_overrides(tmp_path):

@@ -1,19 +1,18 @@
-"""A run folder of format version 1, as an earlier release wrote it."""
+"""Run folders of format version 1, as an earlier release wrote them."""
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.train.common import metrics, refusal, run
+from tests.train.common import STORED, metrics, refusal, run
 
-STORED = Path(__file__).parents[1] / "data" / "runs"
+DATA = f"data.path={STORED / 'text.txt'}"
 
 
-@pytest.fixture
-def stored(tmp_path):
-    return shutil.copytree(STORED / "v1", tmp_path / "v1")
+@pytest.fixture(params=["v1", "v1_lora"])
+def stored(request, tmp_path):
+    return shutil.copytree(STORED / request.param, tmp_path / request.param)
 
 
 def test_it_is_evaluated_without_the_devices_that_trained_it(stored):
@@ -26,8 +25,8 @@ def test_it_is_evaluated_without_the_devices_that_trained_it(stored):
 
 def test_it_resumes_with_other_kernels(stored):
     before = metrics(stored)
-    changes = f"data.path={STORED / 'text.txt'}", "train.steps=6", "train.implementation=reference"
-    said = run("train", STORED / "v1.yaml", *changes, "--out", stored)
+    changes = DATA, "train.steps=6", "train.implementation=reference"
+    said = run("train", STORED / f"{stored.name}.yaml", *changes, "--out", stored)
     assert "resuming after step 4" in said
     assert metrics(stored)[:4] == before
     assert metrics(stored)[5]["eval_loss"] < before[3]["eval_loss"]
@@ -36,7 +35,8 @@ def test_it_resumes_with_other_kernels(stored):
 def test_it_is_reported(stored, tmp_path):
     run("report", stored, "--out", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text("utf-8")
-    assert all(part in page for part in ("4 of 4", "5.480", "Overload by layer"))
+    loss = f"{metrics(stored)[-1]['eval_loss']:.3f}"
+    assert all(part in page for part in ("4 of 4", loss, "Overload by layer"))
 
 
 def test_a_damaged_checkpoint_is_named(stored):

@@ -146,8 +146,9 @@ def test_a_diverged_run_is_retuned_from_its_last_checkpoint(options, unbroken, t
     assert "the largest weight is" in refusal("train", *options, *wild, "--out", out)
     assert metrics(out)[-1]["skipped"]
     assert bits(weights(out)) == kept
-    assert "or add --retune" in refusal("train", *options, "--out", out)
-    run("train", *options, "--retune", "--out", out)
+    tame = *options, "train.learning_rate=3e-3"
+    assert "or add --retune" in refusal("train", *tame, "--out", out)
+    run("train", *tame, "--retune", "--out", out)
     assert_same_run(out, unbroken)
 
 
