@@ -1,12 +1,17 @@
 """`moe-jax export`."""
 
+import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from moe_jax.cli.arguments import ModelArguments, Simulate, split_arguments
-from moe_jax.cli.console import printable
+from moe_jax.cli.console import escaped
+
+if TYPE_CHECKING:
+    from moe_jax.cli.source import ModelSource
+    from moe_jax.hf.origin import Origin
 
 
 def export_command(
@@ -23,25 +28,40 @@ def export_command(
 ) -> None:
     """Write a Hugging Face checkpoint, with any adapters merged."""
     from moe_jax.cli.source import open_model
-    from moe_jax.errors import require_choice
-    from moe_jax.hf.fit import fitting_settings
-    from moe_jax.hf.load import pretrained_settings
-    from moe_jax.hf.origin import Origin
+    from moe_jax.errors import require_choice, require_local
     from moe_jax.hf.save import save_pretrained
     from moe_jax.hf.writing import require_free
 
     require_choice("--dtype", dtype, (None, "float32", "bfloat16", "float16"))
+    require_local(out)
     require_free(out.expanduser(), overwrite)
-    with open_model(*split_arguments(arguments), simulate) as (config, tokenizer, load, run):
-        known = {
-            "eos_token_id": tokenizer.end_of_text,
-            "max_position_embeddings": config.train.seq_len,
-        }
-        if config.pretrained:  # A run keeps a copy, since its checkpoint may be gone.
-            known = run.pretrained_settings() if run else pretrained_settings(config.pretrained)
-        settings = fitting_settings(config.model, known)  # Refuses before the weights are read.
-        model = load()
-        dtypes = model.origin.dtypes if model.origin else {}
-        model.origin = Origin(settings, tokenizer.exported_files(), dtypes)
+    with open_model(*split_arguments(arguments), simulate) as source:
+        origin = _origin(source)  # Refuses before the weights are read.
+        model = source.load()
+        if model.origin and not source.run:
+            origin = dataclasses.replace(model.origin, settings=origin.settings, files=origin.files)
+        model.origin = origin
         save_pretrained(model, out, dtype=dtype, overwrite=overwrite)
-    typer.echo(printable(f"Wrote a {settings['model_type']} checkpoint to {out}."))
+    typer.echo(escaped(f"Wrote a {origin.settings['model_type']} checkpoint to {out}."))
+
+
+def _origin(source: "ModelSource") -> "Origin":
+    """All but the weights. A run keeps its own copy, since its checkpoint may be gone."""
+    from moe_jax.hf.fit import fitting_settings
+    from moe_jax.hf.origin import Origin
+    from moe_jax.hf.settings import pretrained_settings
+    from moe_jax.hf.unused import kept_unused
+
+    config, tokenizer, run = source.config, source.tokenizer, source.run
+    files, revision = tokenizer.exported_files(), getattr(config, "revision", None)
+    if config.pretrained and not run:
+        known = pretrained_settings(config.pretrained, revision)
+        return Origin(fitting_settings(config.model, known), files)
+
+    known, unused = {}, {}
+    if config.pretrained and run:
+        known = run.pretrained_settings()
+        copy = run.path / "unused.safetensors"
+        unused = kept_unused(config.pretrained, revision, config.model, copy, known)
+    settings = fitting_settings(config.model, known, positions=config.train.seq_len)
+    return Origin(settings, files, unused=unused).stopping_at(tokenizer.stop_tokens)

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, Sharding
 from moe_jax.errors import require, require_ids
 from moe_jax.hf.quantized import Tensor
 from moe_jax.hf.sources import Source
+from moe_jax.hf.tensors import copy_finite
 from moe_jax.kernels.products import as_bits
 from moe_jax.models.names import Named
 from moe_jax.routing import RouterConfig
@@ -72,7 +73,7 @@ def _read_layer(
         if places:
             tensor = source.orient(read_tensor(name), shape)
             for index, place in places:
-                place[...] = tensor[tuple(slice(part.start, part.stop) for part in index)]
+                copy_finite(name, tensor[tuple(slice(x.start, x.stop) for x in index)], place)
 
     if not isinstance(sharding, NamedSharding):
         # Not committed to its device, so that it can later be used on a mesh.

@@ -1,38 +1,95 @@
-"""Finds a model's files, in a folder or on the hub."""
+"""Finds a model's files, in a folder or on the hub, and none outside it."""
 
+import contextlib
 import functools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_jax.errors import InputError, require
+import huggingface_hub as hub
+
+from moe_jax.errors import InputError, require, require_local
+
+Location = str | os.PathLike[str]
+"""A folder or a hub id."""
 
 
-def fetch(source: str | os.PathLike[str], *patterns: str) -> Path:
-    """The folder `source`; or a hub model's files that match `patterns`, downloaded."""
+def resolve_revision(source: Location, revision: str | None = None) -> str | None:
+    """The commit of a hub model's branch or tag, by default main. None for a folder.
+
+    A commit resolves to itself without a request, so resolve once and pass the result on.
+    """
+    require_local(source)
     if (folder := Path(source).expanduser()).is_dir():
-        return folder
+        require(revision is None, f"{source} is a folder, and only a hub model has a revision")
+        return None
     require(not folder.exists(), f"{source} is a file; give the folder that holds it")
     require(
         isinstance(source, str) and not source.startswith((".", "/", "~")),
         f"{source}: no such folder",
     )
+    with asking_the_hub(source):
+        return hub.resolve_revision(str(source), revision=revision).resolved
+
+
+def fetch(source: Location, *patterns: str, revision: str | None = None) -> dict[str, Path]:
+    """The files that match `patterns`, by name. A hub model's are downloaded."""
+    if commit := resolve_revision(source, revision):
+        with asking_the_hub(source):
+            folder = _download(str(source), commit, patterns)
+    else:
+        folder = Path(source).expanduser()
+    files = [file for pattern in patterns for file in sorted(folder.glob(pattern))]
+    if not commit:
+        for file in files:
+            _require_inside(folder, file)
+    return {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
+
+
+@contextlib.contextmanager
+def asking_the_hub(source: Location) -> Iterator[None]:
     try:
-        return _download(str(source), patterns)
+        yield
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
-        reason = str(error).strip().partition("\n")[0]
+        reason = " ".join(str(error).split())
+        if isinstance(error, hub.errors.RepositoryNotFoundError):  # Or private, or gated.
+            reason += " To log in, run `hf auth login` or set HF_TOKEN."
         raise InputError(
             f"{source} is no folder, and the hub did not supply it: {reason}"
         ) from error
 
 
 @functools.cache
-def _download(repository: str, patterns: tuple[str, ...]) -> Path:
+def _download(repository: str, commit: str, patterns: tuple[str, ...]) -> Path:
     """Cached, because a command asks for the same files several times."""
-    from huggingface_hub import snapshot_download
+    try:
+        folder = hub.snapshot_download(
+            repository,
+            revision=commit,
+            allow_patterns=list(patterns),
+            local_files_only=hub.is_offline_mode(),
+        )
+    except hub.errors.IncompleteSnapshotError as error:
+        # Offline. transformers caches only the files that it needs, and those are enough.
+        folder = error.snapshot_path
+    return Path(folder)
 
-    return Path(snapshot_download(repository, allow_patterns=list(patterns)))
+
+def _require_inside(folder: Path, file: Path) -> None:
+    """A link could put any of the user's files into an export."""
+    root, target = folder.resolve(), file.resolve()
+    allowed = [root]
+    for parent in root.parents:
+        repository = parent.parent
+        if parent.name == "snapshots" and repository.name.startswith("models--"):
+            allowed += [repository / "blobs", repository.parent / "blobs"]  # The hub's cache.
+    require(
+        any(map(target.is_relative_to, allowed)),
+        f"{file} is a link to {target}, outside {folder}; "
+        "if that file belongs to the model, put a copy of it in the link's place",
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -45,7 +102,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def parse_json(content: bytes, name: str) -> dict[str, Any]:
     try:
         values = json.loads(content)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}") from error
     require(isinstance(values, dict), f"{name} must hold a JSON object")
     return values

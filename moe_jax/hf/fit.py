@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 
 from moe_jax.errors import InputError
-from moe_jax.hf.families import FAMILIES
+from moe_jax.hf.families import FAMILIES, family_of, model_type_of
 from moe_jax.hf.families.common import Settings, write_decoder
 from moe_jax.layers.compressed import CompressedAttentionConfig
 from moe_jax.models.config import LayerSpec, ModelConfig
@@ -18,23 +19,27 @@ PER_LAYER = (
     *("attention", "attention_prefix", "attention_cycle", "full_layers", "router", "hash_layers"),
     *("dense_layers", "d_dense", "d_expert", "d_shared", "shared_experts", "mtp_loss"),
 )
+DRAFT_KEYS = ("num_nextn_predict_layers", "dspark_")
+POSITIONS = "max_position_embeddings"
+ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", f"original_{POSITIONS}")
 
 
-def fitting_settings(config: ModelConfig, known: Settings) -> dict[str, Any]:
-    """The `known` settings if they describe the model, or else the first fitting family's."""
-    if known.get("model_type") in FAMILIES and not _differences(config, known):
-        return dict(known)
-    kept = {key: known.get(key) for key in TOKEN_IDS}  # Null, or transformers takes its own.
-    kept |= {key: known[key] for key in ("max_position_embeddings",) if key in known}
+def fitting_settings(config: ModelConfig, known: Settings, positions: int = 0) -> dict[str, Any]:
+    """The `known` settings, changed as little as the model needs; or the first fitting family's.
+
+    They declare at least `positions` positions.
+    """
     misses = {}
-    for name, family in FAMILIES.items():
-        is_as_sparse = family.has_experts == bool(config.router)
-        if is_as_sparse and isinstance(config.attention, family.attention):
-            own = {"model_type": name, "architectures": [family.architecture]}
-            settings = own | write_decoder(config) | family.write(config) | kept
-            misses[name] = _differences(config, settings)
-            if not misses[name]:
-                return settings
+    for settings in _candidates(config, known):
+        if longest := max(positions, known.get(POSITIONS) or 0, settings.get(POSITIONS) or 0):
+            settings[POSITIONS] = longest
+        try:
+            miss = differences(config, family_of(settings).config(settings, config.mtp))
+        except InputError as error:
+            miss = [str(error)]
+        if not miss:
+            return settings
+        misses[settings["model_type"]] = miss
     reasons = [
         f"\n  {name}: {'; '.join(misses[name][:4])}"
         for name in sorted(misses, key=lambda name: len(misses[name]))[:3]
@@ -43,13 +48,35 @@ def fitting_settings(config: ModelConfig, known: Settings) -> dict[str, Any]:
     raise InputError(f"no family that transformers reads has this model's architecture.{nearest}")
 
 
-def _differences(config: ModelConfig, settings: Settings) -> list[str]:
-    family = FAMILIES[settings["model_type"]]
-    try:
-        theirs = _facts(family.config(settings, [family.mtp_prefix or ""] * config.mtp))
-    except InputError as error:
-        return [str(error)]
-    ours = _facts(config)
+def _candidates(config: ModelConfig, known: Settings) -> Iterator[dict[str, Any]]:
+    def written(name: str, config: ModelConfig) -> dict[str, Any]:
+        own = {"model_type": name, "architectures": [FAMILIES[name].architecture]}
+        return own | write_decoder(config) | FAMILIES[name].write(config)
+
+    possible = [
+        name
+        for name, family in FAMILIES.items()
+        if family.has_experts == bool(config.router)
+        and isinstance(config.attention, family.attention)
+    ]
+    if "model_type" in known and (name := model_type_of(known)) in possible:
+        old, new = written(name, FAMILIES[name].config(known, config.mtp)), written(name, config)
+        changes = {key: value for key, value in new.items() if value != old.get(key)}
+        patched = {**known, **changes, "model_type": name}
+        if not changes.keys() & ROPE_KEYS:
+            yield dict(patched)
+        # RoPE has several spellings, and YaRN's defaults follow the declared positions.
+        rope = {key: new[key] for key in ROPE_KEYS if key in new}
+        yield {key: value for key, value in patched.items() if key not in ROPE_KEYS} | rope
+    kept = {key: known.get(key) for key in TOKEN_IDS}  # Null, or transformers takes its own.
+    kept |= {key: value for key, value in known.items() if key.startswith(DRAFT_KEYS)}
+    for name in possible:
+        yield written(name, config) | kept
+
+
+def differences(config: ModelConfig, other: ModelConfig) -> list[str]:
+    """Where two models' outputs in evaluation would differ."""
+    ours, theirs = _facts(config), _facts(other)
     found: dict[str, str] = {}
     for key in ours | theirs:
         a, b = ours.get(key), theirs.get(key)

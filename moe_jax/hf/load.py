@@ -1,7 +1,6 @@
 """`load_pretrained`: checks every tensor's name and shape, then reads them."""
 
 import logging
-import os
 from typing import Any
 
 import jax
@@ -10,15 +9,17 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from moe_jax.errors import InputError, require, require_choice
+from moe_jax.errors import require
 from moe_jax.hf.arrays import read_array
-from moe_jax.hf.families import FAMILIES
+from moe_jax.hf.families import family_of
 from moe_jax.hf.families.common import Family, Settings
-from moe_jax.hf.files import fetch, read_json
+from moe_jax.hf.files import Location, resolve_revision
 from moe_jax.hf.origin import TOKENIZER_FILES, Origin, read_files
-from moe_jax.hf.quantized import Tensor, fp8_block, pair_with_scales
+from moe_jax.hf.quantized import Tensor, pair_with_scales, scale_blocks
+from moe_jax.hf.settings import pretrained_settings, read_config
 from moe_jax.hf.sources import Source, first_present
-from moe_jax.hf.tensors import list_tensors
+from moe_jax.hf.tensors import StoredTensor, list_tensors
+from moe_jax.hf.unused import carried, draft_names
 from moe_jax.kernels.common import Implementation
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
@@ -27,7 +28,8 @@ from moe_jax.sharding import Axes, weight_shardings
 
 
 def load_pretrained(
-    source: str | os.PathLike[str],
+    source: Location,
+    revision: str | None = None,
     *,
     dtype: DTypeLike = jnp.float32,
     param_dtype: DTypeLike | None = None,
@@ -42,12 +44,17 @@ def load_pretrained(
     Under a mesh its weights arrive sharded, and a host keeps only its devices' parts.
 
     Args:
+        revision: a hub model's branch, tag or commit. None is main.
         param_dtype: None is `dtype`. Expert biases and other small state stay float32.
         config: replaces `pretrained_config(source)`, for instance to add a balance loss.
     """
-    family, own_config, settings, tensors = _open(source)
+    revision = resolve_revision(source, revision)
+    settings = pretrained_settings(source, revision)
+    read_config(source, settings)  # Refuses before the weights are downloaded.
+    files, stored = read_files(source, TOKENIZER_FILES, revision), list_tensors(source, revision)
+    family, config = family_of(settings), config or read_config(source, settings, stored)
+    tensors, unused = _split_off_drafts(stored, settings, config)
     dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
-    config = config or own_config
     options: dict[str, Any] = {"implementation": implementation, "remat": remat, "axes": axes}
     options |= {"dtype": dtype, "param_dtype": dtype if param_dtype is None else param_dtype}
     options["batch_invariant"] = batch_invariant
@@ -67,53 +74,24 @@ def load_pretrained(
     ]
     model = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), arrays))
     model.eval()
-    model.origin = Origin(settings, read_files(source, TOKENIZER_FILES), dtypes)
+    model.origin = Origin(settings, files, dtypes, unused)
     return model
 
 
-def pretrained_config(source: str | os.PathLike[str]) -> ModelConfig:
-    """The architecture of a checkpoint, with the losses that transformers would train it by."""
-    return _open(source)[1]
-
-
-def pretrained_settings(source: str | os.PathLike[str]) -> dict[str, Any]:
-    """A checkpoint's config.json."""
-    return read_json(fetch(source, "config.json") / "config.json")
-
-
-def _open(
-    source: str | os.PathLike[str],
-) -> tuple[Family, ModelConfig, Settings, dict[str, Tensor]]:
-    path, settings = f"{source}/config.json", pretrained_settings(source)
-    try:  # Before the weights are downloaded.
-        require_choice("model_type", settings.get("model_type"), FAMILIES)
-        family = FAMILIES[settings["model_type"]]
-        config, block = family.config(settings), fp8_block(settings)
-    except KeyError as error:
-        raise InputError(f"{path}: {error} is missing") from error
-    except (InputError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: {error}") from error
-    folder = fetch(source, "model*.safetensors", "model.safetensors.index.json")
-    tensors = pair_with_scales(_without_spares(list_tensors(folder), config, settings), block)
-    return family, family.config(settings, tensors), settings, tensors
-
-
-def _without_spares(
-    tensors: dict[str, Any], config: ModelConfig, settings: Settings
-) -> dict[str, Any]:
-    """Leaves out, as transformers does, stored RoPE tables and V3's or GLM's draft layers."""
-    drafts = range(settings.get("num_nextn_predict_layers") or 0)
-    prefixes = tuple(f"model.layers.{config.num_layers + layer}." for layer in drafts)
-    if any(name.startswith(prefixes) for name in tensors):
+def _split_off_drafts(
+    stored: dict[str, StoredTensor], settings: Settings, config: ModelConfig
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The model's tensors, and the draft modules'. As in transformers, RoPE tables are neither."""
+    is_draft = draft_names(settings, config).match
+    stored = {name: x for name, x in stored.items() if not name.endswith("rotary_emb.inv_freq")}
+    own = {name: tensor for name, tensor in stored.items() if not is_draft(name)}
+    drafts = {name: tensor for name, tensor in stored.items() if name not in own}
+    if prefixes := sorted({f"{found[0]}*" for found in map(is_draft, drafts) if found}):
         logging.getLogger(__name__).warning(
-            "Leaving out the draft layers %s (num_nextn_predict_layers), which change no logit",
-            ", ".join(f"{prefix}*" for prefix in prefixes),
+            "The draft layers %s change no logit and are not trained; an export keeps them",
+            ", ".join(prefixes),
         )
-    return {
-        name: tensor
-        for name, tensor in tensors.items()
-        if not name.startswith(prefixes) and not name.endswith("rotary_emb.inv_freq")
-    }
+    return pair_with_scales(own, scale_blocks(settings)), carried(drafts, settings)
 
 
 def _drop_tied_head(family: Family, tensors: dict[str, Tensor]) -> None:
@@ -123,7 +101,7 @@ def _drop_tied_head(family: Family, tensors: dict[str, Tensor]) -> None:
     )
     if head in tensors and embedding in tensors:
         require(
-            np.array_equal(tensors.pop(head).read(), tensors[embedding].read()),
+            np.array_equal(tensors.pop(head).read(), tensors[embedding].read(), equal_nan=True),
             f"tie_word_embeddings is set, but tensor {head} differs from {embedding}",
         )
 

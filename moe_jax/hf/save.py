@@ -1,5 +1,6 @@
 """`save_pretrained`: a checkpoint that transformers reads, written a shard at a time."""
 
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -13,14 +14,16 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
-from moe_jax.errors import require
-from moe_jax.hf.families import FAMILIES
+from moe_jax.errors import require, require_local
+from moe_jax.hf import training
+from moe_jax.hf.families import family_of
 from moe_jax.hf.families.common import Family
 from moe_jax.hf.fit import fitting_settings
 from moe_jax.hf.origin import TOKENIZER_FILES, Origin, read_files
 from moe_jax.hf.sources import Source, first_present
-from moe_jax.hf.tensors import DTYPES
+from moe_jax.hf.tensors import DTYPES, copy_finite
 from moe_jax.hf.writing import appearing_whole, require_free, write_shards
+from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import named_leaves
 
@@ -44,6 +47,7 @@ def save_pretrained(
         tokenizer: a folder or a hub id. None is the loaded checkpoint's, with its chat template.
         overwrite: replace a checkpoint that is already there.
     """
+    require_local(folder)
     folder, origin = Path(folder).expanduser().resolve(), model.origin or Origin({}, {})
     require_free(folder, overwrite)
     require(dtype is None or jnp.issubdtype(dtype, jnp.floating), f"dtype {dtype} is no float")
@@ -51,15 +55,11 @@ def save_pretrained(
     files = origin.files if tokenizer is None else read_files(tokenizer, TOKENIZER_FILES)
     require(tokenizer is None or files, f"{tokenizer} holds no tokenizer")
 
-    family = FAMILIES[settings["model_type"]]
-    arrays = _arrays(model, family, origin)
+    arrays = _arrays(model, family_of(settings), origin)
     dtypes = _dtypes(arrays, origin, dtype)
-    for stale in ("quantization_config", "expert_dtype", "auto_map"):
-        settings.pop(stale, None)
     floats = (array for array in arrays if "hash_table" not in array.name)
-    largest = max(floats, key=lambda array: array.whole.size)
-    settings["dtype"] = settings["torch_dtype"] = np.dtype(dtypes[largest.name]).name
-    settings |= dict.fromkeys({"num_nextn_predict_layers"} & {*settings}, int(model.config.mtp))
+    usual = np.dtype(dtypes[max(floats, key=lambda array: array.whole.size).name])
+    settings = _as_saved(settings, model.config, usual.name, has_drafts=bool(origin.unused))
 
     tensors = _tensors(arrays, dtypes)
     if jax.process_index():  # The others only hand over their parts.
@@ -67,10 +67,25 @@ def save_pretrained(
             pass
         return
     with appearing_whole(folder) as draft:
-        write_shards(draft, tensors, shard_bytes)
+        write_shards(draft, itertools.chain(tensors, _unused(origin, usual)), shard_bytes)
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         for name, content in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
+
+
+def _as_saved(
+    settings: dict[str, Any], config: ModelConfig, dtype: str, has_drafts: bool
+) -> dict[str, Any]:
+    """config.json promises only what the folder holds."""
+    stale: tuple[str, ...] = "quantization_config", "expert_dtype", "auto_map", training.KEY
+    if not has_drafts:
+        stale += ("dspark_",)
+        settings |= dict.fromkeys({"num_nextn_predict_layers"} & {*settings}, int(config.mtp))
+    saved = {key: value for key, value in settings.items() if not key.startswith(stale)}
+    if recorded := training.training_settings(config, settings):
+        saved[training.KEY] = recorded
+    return saved | {"dtype": dtype, "torch_dtype": dtype}
 
 
 class _Array(NamedTuple):
@@ -100,7 +115,7 @@ def _arrays(model: Decoder, family: Family, origin: Origin) -> list[_Array]:
         for _, module in nnx.iter_modules(model)
         for matrix, slot in [
             ("kernel", "adapter"),
-            *((m, f"{m}_adapter") for m in ("gate", "up", "down")),
+            *((m, f"{m}_adapter") for m in ("gate", "up", "down", "embedding", "head")),
         ]
         if (adapter := getattr(module, slot, None))
     }
@@ -117,7 +132,7 @@ def _arrays(model: Decoder, family: Family, origin: Origin) -> list[_Array]:
         for layer, name in enumerate(leaf.names)
     ]
     head = first_present(family.sources("head"), (), origin.dtypes)
-    if model.head is None and head.name in origin.dtypes:  # Stored twice, though tied.
+    if model.head is None and (head.name in origin.dtypes or not family.servers_tie_head):
         embedding = next(array for array in arrays if array.name == "embedding")
         arrays.append(embedding._replace(name="head", source=head))
     return sorted(arrays, key=lambda array: array.source.name)  # Halves of a tensor meet.
@@ -130,6 +145,8 @@ def _dtypes(arrays: list[_Array], origin: Origin, wanted: DTypeLike | None) -> d
         return np.float32 if any(part in array.name for part in FLOAT32_STATE) else wanted or usual
 
     def stored(array: _Array) -> Any:
+        if array.name == "head" and array.whole is embedding.whole:  # A tied copy is the same.
+            array = embedding
         name = origin.dtypes.get(next(iter(array.source.tensors(array.shape))))
         return DTYPES[name] if name else own(array)
 
@@ -141,9 +158,8 @@ def _dtypes(arrays: list[_Array], origin: Origin, wanted: DTypeLike | None) -> d
         return bool(jnp.array_equal(value.astype(narrow).astype(value.dtype), value))
 
     has_adapters = any(array.adapter for array in arrays)
-    usual = (
-        np.float32 if has_adapters else next(a.whole.dtype for a in arrays if a.name == "embedding")
-    )
+    embedding = next(array for array in arrays if array.name == "embedding")
+    usual = np.float32 if has_adapters else embedding.whole.dtype
     choose = stored if wanted is None and all(map(survives, arrays)) else own
     return {array.name: choose(array) for array in arrays}
 
@@ -160,10 +176,19 @@ def _tensors(arrays: list[_Array], dtypes: dict[str, Any]) -> Iterator[tuple[str
         for expert, (name, shape) in enumerate(source.tensors(array.shape).items()):
             is_finished = not source.is_half or name in halves
             tensor = halves.pop(name) if name in halves else np.empty(shape, dtypes[array.name])
-            source.orient(tensor, array.shape)[...] = (
-                on_host[expert] if source.is_per_expert else on_host
-            )
+            values = on_host[expert] if source.is_per_expert else on_host
+            copy_finite(name, values, source.orient(tensor, array.shape))
             if is_finished:
                 yield name, tensor
             else:
                 halves[name] = tensor
+
+
+def _unused(origin: Origin, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+    """As they were stored; but if they were quantised, in `dtype`, as the model's own are."""
+    for name, tensor in origin.unused.items():
+        if tensor.dtype:
+            yield name, tensor.read()
+        else:
+            copy_finite(name, tensor.read(), plain := np.empty(tensor.shape, dtype))
+            yield name, plain

@@ -1,16 +1,21 @@
 """A checkpoint's safetensors files, read one tensor at a time."""
 
+import contextlib
+import dataclasses
+import glob
 import json
 import math
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
+import huggingface_hub as hub
 import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from moe_jax.errors import InputError, require
-from moe_jax.hf.files import read_json
+from moe_jax.hf.files import Location, asking_the_hub, fetch, read_json, resolve_revision
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES: dict[str, Any] = {
@@ -27,41 +32,86 @@ DTYPES: dict[str, Any] = {
 }
 
 
-class StoredTensor(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class StoredTensor:
     file: Path
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    written: int
+    """The file's time, which tells its tensors from those of a later file of that name."""
+    mapped: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def read(self) -> np.ndarray:
         # The library's NumPy loader cannot read 8-bit floats.
-        flat = np.fromfile(self.file, DTYPES[self.dtype], math.prod(self.shape), offset=self.offset)
+        load: Any = np.fromfile if self.mapped is None else np.frombuffer
+        data = self.file if self.mapped is None else self.mapped
+        flat = load(data, DTYPES[self.dtype], math.prod(self.shape), offset=self.offset)
         return flat.reshape(self.shape)
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    # As in transformers, a single file comes before an index.
-    files, index = [folder / SINGLE_FILE], folder / INDEX
-    if not files[0].exists():
-        require(
-            index.exists(),
-            f"{folder} has neither {SINGLE_FILE} nor {INDEX}; pickled weights are not read",
-        )
-        files = [
-            folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))
-        ]
+def held_open(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Mapped: they take no memory, and outlive a file that is moved, replaced or removed."""
+    files = {file: np.memmap(file, mode="r") for file in {x.file for x in tensors.values()}}
+    return {name: dataclasses.replace(x, mapped=files[x.file]) for name, x in tensors.items()}
+
+
+def list_tensors(
+    source: Location, revision: str | None = None, wanted: Callable[[str], Any] = bool
+) -> dict[str, StoredTensor]:
+    """The `wanted` tensors. Of a hub model, only their shards are downloaded."""
+    revision = resolve_revision(source, revision)
+    files = fetch(source, SINGLE_FILE, INDEX, revision=revision)
+    require(files, f"{source} has neither {SINGLE_FILE} nor {INDEX}; pickled weights are not read")
+    shards = [SINGLE_FILE]  # As in transformers, a single file comes before an index.
+    if SINGLE_FILE not in files:
+        index = files[INDEX]
+        shards = sorted({shard for name, shard in read_index(index).items() if wanted(name)})
+        files = fetch(source, INDEX, *map(glob.escape, shards), revision=revision)
+        for shard in shards:
+            require(shard in files, f"{index.parent / shard} is missing, and {INDEX} names it")
 
     tensors: dict[str, StoredTensor] = {}
-    for file in files:
-        for name, tensor in _read_header(file).items():
+    for file in map(files.__getitem__, shards):
+        for name, tensor in read_header(file).items():
             if name in tensors:
                 raise InputError(f"tensor {name} is in both {tensors[name].file} and {file}")
             require(tensor.dtype in DTYPES, f"tensor {name} has unsupported dtype {tensor.dtype}")
             tensors[name] = tensor
-    return tensors
+    return {name: tensor for name, tensor in tensors.items() if wanted(name)}
 
 
-def _read_header(file: Path) -> dict[str, StoredTensor]:
+def tensor_names(source: Location, revision: str | None) -> Collection[str] | None:
+    """Without a download of weights. None if there are none to ask."""
+    folder = fetch(source, "config.json", INDEX, revision=revision)["config.json"].parent
+    if (folder / SINGLE_FILE).exists():
+        return list_tensors(source, revision)
+    if (folder / INDEX).exists():
+        return read_index(folder / INDEX)
+    if revision is None or hub.is_offline_mode():
+        return None
+    with asking_the_hub(source), contextlib.suppress(hub.errors.EntryNotFoundError):
+        header = hub.parse_safetensors_file_metadata(str(source), SINGLE_FILE, revision=revision)
+        return header.tensors
+    return None
+
+
+def read_index(index: Path) -> dict[str, str]:
+    """Each tensor's shard, as a path within the folder."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise InputError(f"{index} has no weight_map from tensors to files")
+    for shard in set(map(str, shards.values())):
+        # Windows takes both separators, and drives too.
+        path = PureWindowsPath(shard if shard.isprintable() else "")
+        require(
+            path.suffix == ".safetensors" and not path.anchor and ".." not in path.parts,
+            f"{index} names {shard!r}, which is no safetensors file inside its folder",
+        )
+    return {name: shard.removeprefix("./") for name, shard in shards.items()}
+
+
+def read_header(file: Path) -> dict[str, StoredTensor]:
     try:
         with safe_open(file, "numpy") as checked:  # Checks the offsets against the file's size.
             names = checked.keys()
@@ -69,9 +119,24 @@ def _read_header(file: Path) -> dict[str, StoredTensor]:
         raise InputError(f"{file} cannot be read: {error}") from error
     with file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        data = stream.tell()
+        data, written = stream.tell(), file.stat().st_mtime_ns
     return {
-        name: StoredTensor(file, data + h["data_offsets"][0], h["dtype"], tuple(h["shape"]))
+        name: StoredTensor(
+            file, data + h["data_offsets"][0], h["dtype"], tuple(h["shape"]), written
+        )
         for name in names
         for h in [header[name]]
     }
+
+
+def copy_finite(name: str, values: np.ndarray, place: np.ndarray) -> None:
+    """`place[...] = values`, unless they are not finite, or would not be in its dtype."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        place[...] = values
+        if np.isfinite(place).all():
+            return
+        require(np.isfinite(values).all(), f"tensor {name} holds NaN or infinity")
+    raise InputError(
+        f"tensor {name} reaches {float(np.abs(values).max()):g}, which {place.dtype} cannot hold; "
+        "choose a dtype with a wider range, such as bfloat16 or float32"
+    )

@@ -1,9 +1,9 @@
 """Puts a checkpoint's files on disk: in shards, and all of them or none."""
 
 import contextlib
+import glob
 import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 
 from moe_jax.errors import require
 from moe_jax.hf.origin import TOKENIZER_FILES
-from moe_jax.hf.tensors import INDEX, SINGLE_FILE
+from moe_jax.hf.tensors import INDEX, SINGLE_FILE, read_index
 
 
 def require_free(folder: Path, overwrite: bool) -> None:
@@ -24,15 +24,46 @@ def require_free(folder: Path, overwrite: bool) -> None:
         f"{folder} cannot be replaced while it is the working directory or a mount point; "
         "name a folder inside it",
     )
-    held = sorted(path.name for path in folder.iterdir()) if folder.exists() else []
+    held = sorted(folder.iterdir()) if folder.exists() else []
     require(overwrite or not held, f"{folder} is not empty; choose another folder, or overwrite")
-    for name in held:
-        is_weights = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name)
-        require(
-            "config.json" in held
-            and (is_weights or name in ("config.json", INDEX, *TOKENIZER_FILES)),
-            f"{folder / name} is no part of a checkpoint, and overwriting would remove it",
-        )
+    weights = [SINGLE_FILE]
+    if (folder / INDEX).is_file():
+        weights += read_index(folder / INDEX).values()
+    if held:
+        for what, names in (("weights", weights), ("config.json", ["config.json"])):
+            require(
+                any((folder / name).is_file() for name in set(names)),
+                f"{folder} is no checkpoint: it holds no {what}; choose another folder",
+            )
+    patterns = {"config.json", INDEX, *TOKENIZER_FILES, *map(glob.escape, weights)}
+    ours = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    ours |= {parent for file in ours for parent in file.parents}
+    for path in sorted(folder.rglob("*")):
+        require(path in ours, f"{path} is no part of a checkpoint, and overwriting would remove it")
+
+
+def write_whole(file: Path, tensors: dict[str, np.ndarray]) -> None:
+    """One file, which appears only once it is on disk."""
+    draft = file.with_name(f".{file.name}.partial")
+    try:
+        _write(tensors, draft)
+        _settle(draft)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write(tensors: dict[str, np.ndarray], file: Path) -> None:
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"the weights could not be written: {error}") from error
+
+
+def _settle(file: Path) -> None:
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors leaves its files private.
+    with file.open("rb") as stream:
+        os.fsync(stream.fileno())
 
 
 def write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], limit: int) -> None:
@@ -40,10 +71,7 @@ def write_shards(folder: Path, tensors: Iterator[tuple[str, np.ndarray]], limit:
     written: list[dict[str, int]] = []
 
     def flush() -> None:
-        try:
-            save_file(shard, folder / str(len(written)), metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"the weights could not be written: {error}") from error
+        _write(shard, folder / str(len(written)))
         written.append({name: tensor.nbytes for name, tensor in shard.items()})
         shard.clear()
 
@@ -76,10 +104,8 @@ def appearing_whole(folder: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for file in draft.iterdir():
-            file.chmod(draft.stat().st_mode & 0o666)  # safetensors leaves its files private.
-            with file.open("rb") as stream:
-                os.fsync(stream.fileno())
+        for file in filter(Path.is_file, draft.rglob("*")):
+            _settle(file)
         if folder.exists():
             folder.rename(replaced)
         draft.rename(folder)

@@ -81,6 +81,8 @@ class RouterConfig:
     capacity: Capacity | None = None
     normalize_after_drop: bool = False
     scale: float = 1.0
+    straight_through: bool = True
+    """With `top_k=1` a normalised weight is always 1. This gives it its score's gradient."""
 
     expert_loss: float = 0.0
     device_loss: float = 0.0
@@ -149,7 +151,12 @@ class RouterConfig:
         losses = "expert_loss", "device_loss", "comm_loss", "z_loss", "orthogonal_loss"
         require_numbers(self, "jitter", "bias_rate", "bias_ema", *losses, zero=True)
         _require_literals(self, "gate_dtype", "select_by", "loss_scope", "bias_update")
-        for name in ("normalize", "normalize_after_drop", "count_first_choice_only"):
+        for name in (
+            "normalize",
+            "normalize_after_drop",
+            "straight_through",
+            "count_first_choice_only",
+        ):
             require_choice(name, getattr(self, name), (True, False))
         for name in ("jitter", "bias_ema"):
             require(getattr(self, name) < 1, f"{name} must be below 1, got {getattr(self, name)}")

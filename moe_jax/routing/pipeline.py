@@ -106,7 +106,7 @@ def route_tokens(
             jnp.where(is_live, live_weights, weights),
         )
     if config.normalize:
-        weights = normalize(weights)
+        weights = _shares(weights, config)
 
     experts, slots, priority = selected, None, None
     if config.capacity:
@@ -119,11 +119,18 @@ def route_tokens(
         )
         experts, weights = jnp.where(kept, selected, -1), jnp.where(kept, weights, 0)
     if config.normalize_after_drop:
-        weights = normalize(weights)
+        weights = _shares(weights, config)
 
     weights *= config.scale
     routing = Routing(experts, weights, selected, config.total_experts, slots, priority == "choice")
     return routing, _measure(candidates, selected, experts, kernel)
+
+
+def _shares(weights: Array, config: RouterConfig) -> Array:
+    if config.top_k > 1 or not config.straight_through:
+        return normalize(weights)
+    fixed = lax.stop_gradient(weights)
+    return normalize(fixed) + (weights - fixed)
 
 
 def _select(candidates: Candidates, replay: Array | None) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """A small description of each model family, by its `model_type`."""
 
+from moe_jax.errors import require_choice
+from moe_jax.hf.families.common import Family, Settings
 from moe_jax.hf.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3
 from moe_jax.hf.families.deepseek_v4 import DEEPSEEK_V4
 from moe_jax.hf.families.glm4_moe import GLM4_MOE
@@ -24,3 +26,14 @@ FAMILIES = {
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v4": DEEPSEEK_V4,
 }
+ALIASES = {"kimi_k2": "deepseek_v3"}
+"""Publishers' own names for one of those, which transformers reads only with their code."""
+
+
+def model_type_of(settings: Settings) -> str:
+    require_choice("model_type", settings.get("model_type"), FAMILIES | ALIASES)
+    return ALIASES.get(settings["model_type"], settings["model_type"])
+
+
+def family_of(settings: Settings) -> Family:
+    return FAMILIES[model_type_of(settings)]

@@ -86,9 +86,12 @@ def read_attention(
 
 
 def write_attention(attention: AttentionConfig) -> dict[str, Any]:
+    rope, yarn = write_rope(attention.rope), attention.rope.yarn
+    if yarn and not math.isclose(yarn.magnitude, usual := yarn_magnitude(yarn.factor)):
+        rope["rope_scaling"]["attn_factor"] = yarn.magnitude / usual  # As SGLang reads it.
     return {
         "num_key_value_heads": attention.num_kv_heads,
         "head_dim": attention.head_dim,
         "attention_bias": attention.bias,
-        **write_rope(attention.rope),
+        **rope,
     }

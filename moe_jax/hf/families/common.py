@@ -33,12 +33,20 @@ class Family:
     """Relative to a block."""
     block_prefixes: tuple[str, ...] = ("model.layers.{layer}.",)
     mtp_prefix: str | None = None
+    servers_tie_head: bool = False
+    """Whether every server takes a tied head from the embedding. If not, it is stored twice."""
 
-    def config(self, settings: Settings, stored: Collection[str] = ()) -> ModelConfig:
-        """transformers drops the MTP block when it saves, so the tensors say if there is one."""
-        prefix = self.mtp_prefix
-        has_mtp = prefix is not None and any(name.startswith(prefix) for name in stored)
-        return dataclasses.replace(self.read({**self.defaults, **settings}), mtp=has_mtp)
+    def config(self, settings: Settings, mtp: bool = False) -> ModelConfig:
+        config = self.read({**self.defaults, **settings})
+        return dataclasses.replace(config, mtp=mtp and self.mtp_prefix is not None)
+
+    def has_mtp(self, settings: Settings, stored: Collection[str] | None) -> bool:
+        """transformers drops the MTP block when it saves, so any `stored` names decide."""
+        if self.mtp_prefix is None or settings.get("dspark_block_size"):  # DSpark has its names.
+            return False
+        if stored is None:
+            return bool(settings.get("num_nextn_predict_layers"))
+        return any(name.startswith(self.mtp_prefix) for name in stored)
 
     def sources(self, name: str) -> list[Source]:
         names, key, prefixes = self.model_tensors, name, [""]

@@ -37,14 +37,26 @@ def _read_attention(settings: common.Settings, interleaved: bool) -> LatentAtten
     )
 
 
+def _write_rope(attention: LatentAttentionConfig) -> dict[str, Any]:
+    """vLLM, SGLang and DeepSeek's code take both scales from `mscale` and `mscale_all_dim`."""
+    rope, yarn = write_rope(attention.rope), attention.rope.yarn
+    if yarn and yarn.factor > 1:
+        plain = (attention.head_dim + attention.rope_dim) ** -0.5
+        of_all = ((attention.scale or plain) / plain) ** 0.5
+        own, of_all = (
+            round((magnitude - 1) / (yarn_magnitude(yarn.factor) - 1), 12)
+            for magnitude in (yarn.magnitude * of_all, of_all)
+        )
+        rope["rope_scaling"] |= {"type": "yarn", "mscale": own, "mscale_all_dim": of_all}
+        if own and of_all:  # transformers takes a zero for an absent key.
+            del rope["rope_scaling"]["attention_factor"]
+    return rope
+
+
 def _write_v3(config: Any) -> dict[str, Any]:
     attention = config.attention
-    rope, yarn = write_rope(attention.rope), attention.rope.yarn
-    if yarn and yarn.factor > 1 and attention.scale:
-        magnitude = (attention.scale * (attention.head_dim + attention.rope_dim) ** 0.5) ** 0.5
-        rope["rope_scaling"]["mscale_all_dim"] = (magnitude - 1) / (yarn_magnitude(yarn.factor) - 1)
     return {
-        **rope,
+        **_write_rope(attention),
         **common.write_deepseek_moe(config),
         "num_key_value_heads": attention.num_heads,
         "kv_lora_rank": attention.kv_rank,

@@ -25,8 +25,6 @@ def _read(settings: common.Settings) -> ModelConfig:
         topk_method="noaux_tc",
         attention_bias=False,
     )
-    for key in settings:
-        require(not key.startswith("dspark_"), f"{key}: the DSpark draft module is not supported")
     score = settings.get("scoring_func", "sqrtsoftplus")
     require_choice("scoring_func", score, ("sqrtsoftplus", "sigmoid", "softmax"))
 

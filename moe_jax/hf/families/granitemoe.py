@@ -42,6 +42,7 @@ GRANITE_MOE = common.Family(
     architecture="GraniteMoeForCausalLM",
     read=_read,
     write=_write,
+    servers_tie_head=True,
     block_tensors={
         **common.ATTENTION_TENSORS,
         "ffn.router.kernel": [Source(name) for name in _ROUTER],

@@ -25,5 +25,6 @@ LLAMA = common.Family(
     read=_read,
     write=_write,
     has_experts=False,
+    servers_tie_head=True,
     block_tensors={**common.ATTENTION_TENSORS, **common.mlp_tensors("ffn", "mlp")},
 )
