@@ -71,7 +71,7 @@ class Experts(Problem):
         return apply_experts(x, integers, weights, matrices, implementation=implementation)
 
     def for_checking(self) -> "Problem":
-        experts = min(self.experts, 2 * self.top_k)
+        experts = min(self.experts, self.top_k + 2)
         return dataclasses.replace(self, tokens=min(self.tokens, 1001), experts=experts)
 
 
@@ -83,20 +83,24 @@ class SparseAttention(Problem):
     width: int
     window: int
     entries: int
-    top_k: int
+    top_k: int | None
+    """None sees all entries, as a span."""
 
     operation, backward_share = "sparse_attention", 2.5
 
     @property
     def flops(self) -> float:
-        return 4 * self.tokens * self.heads * (self.window + self.top_k) * self.width
+        keys = self.window + (self.top_k or self.entries)
+        return 4 * self.tokens * self.heads * keys * self.width
 
     def operands(self, dtype: Any) -> tuple[Any, Any]:
         draw, rows = _normal(dtype), self.tokens + self.window - 1
         queries, sink = draw(1, self.tokens, self.heads, self.width), draw(self.heads)
         floats = queries, draw(1, rows, self.width), sink.astype(jnp.float32)
-        chosen = _distinct(self.tokens, self.entries, self.top_k)[None]
         lengths = jnp.full((1, self.tokens), self.window)
+        chosen: Any = Span(0 * lengths, jnp.full_like(lengths, self.entries))
+        if self.top_k:
+            chosen = _distinct(self.tokens, self.entries, self.top_k)[None]
         return (*floats, draw(1, self.entries, self.width)), (lengths, chosen)
 
     def call(self, implementation: Any, floats: Any, integers: Any) -> Array:
@@ -142,29 +146,49 @@ class CausalAttention(Problem):
     heads: int
     kv_heads: int
     width: int
-    packed: bool
+    packed: bool = True
+    window: int | None = None
+    value_width: int | None = None
+    """Latent attention's values are narrower than its keys."""
+    sinks: bool = False
 
     operation, backward_share = "dense_attention", 2.5
 
     @property
     def flops(self) -> float:
         first, stop = self._span()
-        return 4 * self.heads * self.width * float(np.sum(stop - first))
+        widths = self.width + (self.value_width or self.width)
+        return 2 * self.heads * widths * float(np.sum(stop - first))
 
     def operands(self, dtype: Any) -> tuple[Any, Any]:
-        draw, heads = _normal(dtype), (self.heads, self.kv_heads, self.kv_heads)
-        qkv = tuple(draw(1, self.tokens, count, self.width) for count in heads)
-        return qkv, Span(*(jnp.asarray(x[None], jnp.int32) for x in self._span()))
+        draw = _normal(dtype)
+        queries = draw(1, self.tokens, self.heads, self.width)
+        keys = draw(1, self.tokens, self.kv_heads, self.width)
+        values = draw(1, self.tokens, self.kv_heads, self.value_width or self.width)
+        # Large enough to take a share of the mass that would be missed.
+        sink = 4 + draw(self.heads).astype(jnp.float32) if self.sinks else None
+        first, stop, documents = (
+            jnp.asarray(x[None], jnp.int32) for x in (*self._span(), self._document_starts())
+        )
+        return (queries, keys, values, sink), (Span(first, stop), documents)
 
     def call(self, implementation: Any, floats: Any, integers: Any) -> Array:
-        causal = Causal(None, integers.first if self.packed else None)
-        attend = partial(dense_attention, scale=self.width**-0.5, causal=causal)
-        queries, keys, values = floats
-        return attend(queries, keys, values, integers, implementation=implementation)
+        (queries, keys, values, sink), (span, documents) = floats, integers
+        causal = Causal(self.window, documents if self.packed else None)
+        attend = partial(dense_attention, scale=self.width**-0.5, sink=sink, causal=causal)
+        return attend(queries, keys, values, span, implementation=implementation)
+
+    def for_checking(self) -> "Problem":
+        """More than one of the largest tiles, and a document longer than the window."""
+        return dataclasses.replace(self, tokens=min(self.tokens, 1101))
+
+    def _document_starts(self) -> np.ndarray:
+        second = self.tokens // 3 * self.packed
+        return np.where(np.arange(self.tokens) < second, 0, second)
 
     def _span(self) -> tuple[np.ndarray, np.ndarray]:
-        index, second = np.arange(self.tokens), self.tokens // 3 * self.packed
-        return np.where(index < second, 0, second), index + 1
+        stop = np.arange(self.tokens) + 1
+        return np.maximum(self._document_starts(), stop - (self.window or self.tokens)), stop
 
 
 @dataclasses.dataclass(frozen=True)

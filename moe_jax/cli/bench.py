@@ -17,6 +17,8 @@ COLUMNS = {
     "tflops": ("\nin all", "{:.3g}"),
     "of_dense": ("of\ndense", "{:.0%}"),
     "over_best_peer": ("over\npeers", "{:.2f}x"),
+    "tokens_per_second": ("\ntokens/s", "{:,.0f}"),
+    "mfu": ("\nMFU", "{:.1%}"),
     "memory_mib": ("\nMiB", "{:.0f}"),
 }
 
@@ -33,22 +35,25 @@ def bench_command(
         typer.Option("--json", dir_okay=False, help="Write the JSON here, not after the table."),
     ] = None,
 ) -> None:
-    """Check each implementation of the heavy operations on this device, then time it."""
+    """Check each implementation of the heavy operations on this device, then time it.
+
+    The verdict is kept, and models then use the fastest that passed.
+    """
     deadline = time.monotonic() + 60 * minutes
-    from moe_jax.bench.jobs import list_jobs
-    from moe_jax.bench.measure import describe_device
+    from moe_jax.bench.jobs import describe_device, list_jobs
     from moe_jax.bench.run import JOB_SECONDS, add_ratios, run_jobs
     from moe_jax.bench.worker import JobError, Worker
     from moe_jax.errors import InputError, require, require_choice
+    from moe_jax.kernels.verdicts import findings_for, installed_versions, judge, verdict_folder
 
     require_choice("--dtype", dtype or "float32", ("float32", "bfloat16", "float16"))
     require(not json_path or json_path.parent.is_dir(), f"there is no folder for {json_path}")
     worker, rows = Worker(), []
     try:
         device = worker.run(describe_device, seconds=JOB_SECONDS)
-        dtype = dtype or ("float32" if device["class"] == "cpu" else "bfloat16")
-        jobs = list_jobs(device["class"], cases or (), dtype, sweep=sweep)
-        for row in run_jobs(worker, jobs, deadline):
+        dtype = dtype or device.dtype
+        jobs = list_jobs(device, cases or (), dtype, sweep=sweep)
+        for row in run_jobs(worker, device, jobs, deadline):
             rows.append(row)
             outcome = row["status"] + (f" ({row['reason']})" if row["reason"] else "")
             line = f"[{len(rows)}/{len(jobs)}] {row['case']}, {_name(row)}: {outcome}"
@@ -58,17 +63,31 @@ def bench_command(
     finally:
         worker.close()
 
-    add_ratios(rows)
+    add_ratios(rows, device)
     order = list(dict.fromkeys(row["case"] for row in rows))
     rows.sort(key=lambda row: order.index(row["case"]))
-    _print_table(f"{device['kind']}, {dtype}, jax {device['jax']}", rows)
-    report = json.dumps({"device": device, "results": rows})
+    versions = installed_versions()
+    _print_table(f"{device.kind}, {dtype}, jax {versions['jax']}", rows)
+    verdicts = {name: judge(name, findings_for(device.kind)) for name in device.candidates}
+    typer.echo(printable(f"\nThe verdict, fastest first, is in {verdict_folder(device.kind)}:"))
+    for operation, (passed, failed) in verdicts.items():
+        failures = f"; failed: {', '.join(failed)}" * bool(failed)
+        typer.echo(f"  {operation}: {', '.join(passed) or 'none passed so far'}{failures}")
+    report = json.dumps(
+        {
+            "device": {"platform": device.platform, "kind": device.kind, **versions},
+            "results": rows,
+            "verdicts": {operation: verdict._asdict() for operation, verdict in verdicts.items()},
+        }
+    )
     if json_path:
         json_path.write_text(report + "\n")
     else:
         typer.echo(report)
-    if any(row["status"] == "failed" and not row["is_peer"] for row in rows):
+    outcomes = {row["status"] for row in rows if not row["is_peer"]}
+    if "failed" in outcomes:
         raise typer.Exit(1)
+    require("ok" in outcomes, "nothing was checked; the reasons are above")
 
 
 def _name(row: dict[str, Any]) -> str:
@@ -85,4 +104,4 @@ def _print_table(title: str, rows: list[dict[str, Any]]) -> None:
         row = row | ({"memory_mib": row["memory_bytes"] / 2**20} if "memory_bytes" in row else {})
         cells = (form.format(row[key]) if key in row else "" for key, (_, form) in COLUMNS.items())
         table.add_row(row["case"], _name(row), row["status"], *cells)
-    Console(width=160, markup=False).print(table)
+    Console(width=180, markup=False).print(table)

@@ -1,6 +1,7 @@
 """What `moe-jax train` shows while it runs."""
 
 import collections
+import contextlib
 import statistics
 
 import jax
@@ -9,6 +10,7 @@ from rich import progress
 from rich.console import Console
 
 from moe_jax.cli.console import printable
+from moe_jax.kernels.choice import recording_choices
 from moe_jax.models.decoder import Decoder
 from moe_jax.sharding.mesh import describe_mesh
 from moe_jax.train.config import RunConfig
@@ -35,6 +37,8 @@ class Progress:
         )
         self.task = self.bar.add_task("compiling", total=self.config.steps)
         self.recent: collections.deque[Line] = collections.deque(maxlen=20)
+        self.recording = contextlib.ExitStack()
+        self.choices = self.recording.enter_context(recording_choices())
 
     def say(self, text: str) -> None:
         if is_leader():
@@ -56,6 +60,9 @@ class Progress:
             self.bar.start()
 
     def update(self, figures: Line) -> None:
+        if not self.recent and self.choices:  # The step has now been traced.
+            used = (f"{name}: {' and '.join(sorted(x))}" for name, x in self.choices.items())
+            self.bar.console.print(f"kernels for {', '.join(used)}")
         self.recent.append(figures)
         step, text = figures["step"], f"loss {figures['loss']:.3f}"
         for name, form in (
@@ -78,5 +85,6 @@ class Progress:
             self.bar.console.print(line)
 
     def close(self) -> None:
+        self.recording.close()
         if self.bar.live.is_started:
             self.bar.stop()

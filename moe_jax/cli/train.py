@@ -39,10 +39,12 @@ def train_command(
     """Train a model. Ctrl-C and SIGTERM save first, and the same command resumes."""
     import jax
 
+    from moe_jax.bench.startup import check_kernels, may_have_accelerator
     from moe_jax.cli.caching import keep_compiled_programs
     from moe_jax.cli.progress import Progress
     from moe_jax.errors import require
     from moe_jax.sharding import simulate_devices
+    from moe_jax.train.chips import claim_gpu_memory
     from moe_jax.train.continuation import closing_sample
     from moe_jax.train.hosts import connect, on_mesh
     from moe_jax.train.loop import train
@@ -57,6 +59,15 @@ def train_command(
         coordinator or (processes, process_id) == (None, None),
         "--processes and --process-id need --coordinator",
     )
+    if not simulate and may_have_accelerator():  # Before this process takes the devices.
+        claim_gpu_memory()
+        config, _ = (
+            resumed_config(run, name, overrides, devices=None)
+            if run.steps_done
+            else load_config(name, overrides, needs_data=True)
+        )
+        if config.train.implementation is None:
+            check_kernels(config.model)
     if not coordinator:  # Hosts with caches of their own would disagree on whether to compile.
         keep_compiled_programs()
     elif not simulate:  # Real devices decide the config's defaults. Simulated ones follow it.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import ipaddress
+import json
 import logging
 import signal
 import socket
@@ -16,10 +17,9 @@ from jax.sharding import NamedSharding
 
 from moe_jax.data.corpus import Batch
 from moe_jax.errors import InputError, require
+from moe_jax.kernels.verdicts import Finding, adopt, findings_for
 from moe_jax.sharding import Layout, make_mesh
 from moe_jax.train.config import RunConfig
-
-MESSAGE_BYTES = 4096
 
 
 def connect(coordinator: str, processes: int | None, process_id: int | None) -> None:
@@ -47,6 +47,13 @@ def connect(coordinator: str, processes: int | None, process_id: int | None) -> 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX's preemption service would swallow it.
     # Opens the connections now, while all processes are at the same point.
     multihost_utils.sync_global_devices("connected")
+    agree_on_kernels()
+
+
+def agree_on_kernels() -> None:
+    """Pools the processes' verdicts, so that a kernel that failed on one host runs on none."""
+    own = json.dumps(findings_for(jax.local_devices()[0].device_kind))
+    adopt(Finding(*values) for text in _texts_of_all(own) for values in json.loads(text))
 
 
 def _listening_address(host: str, port: str) -> str:
@@ -86,15 +93,21 @@ def together() -> Iterator[None]:
     if jax.process_count() == 1:
         yield
         return
-    message = b""
+    message = ""
     try:
         yield
     except (InputError, OSError) as error:
-        message = f"{error} (in process {jax.process_index()})".encode(errors="replace")
-    own = np.frombuffer(message[-MESSAGE_BYTES:].ljust(MESSAGE_BYTES), np.uint8)
-    for row in multihost_utils.process_allgather(own):
-        text = row.tobytes().decode(errors="replace").strip()
+        message = f"{error} (in process {jax.process_index()})"
+    for text in _texts_of_all(message):
         require(not text, text)
+
+
+def _texts_of_all(text: str) -> list[str]:
+    own = text.encode(errors="replace")
+    if not (longest := largest_of_all(len(own))):
+        return [""] * jax.process_count()
+    rows = multihost_utils.process_allgather(np.frombuffer(own.ljust(longest), np.uint8))
+    return [row.tobytes().decode().strip() for row in rows]
 
 
 def on_mesh(config: RunConfig) -> contextlib.AbstractContextManager[Any]:
