@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
-from moe_jax.errors import require_shape
+from moe_jax.errors import require, require_shape
 
 
 class Extent(NamedTuple):
@@ -45,6 +46,8 @@ class Documents:
     real_before: Int[Array, "batch seq"]
     """Real tokens earlier in the row."""
     extent: Extent = dataclasses.field(metadata={"static": True})
+    faulty: Bool[Array, "batch seq"] | None = None
+    """Where an id is negative, and `jit` hid that from `checked_segment_ids`."""
 
     @property
     def position(self) -> Int[Array, "batch seq"]:
@@ -62,7 +65,33 @@ class Documents:
 
     def zero_padding(self, x: Array) -> Array:
         """Even a NaN on padding must reach no real token."""
-        return jnp.where(self.real[..., None], x, 0)
+        return jnp.where(self.real[..., None], self.nan_if_faulty(x), 0)
+
+    def nan_if_faulty(self, x: Array) -> Array:
+        return x if self.faulty is None else jnp.where(self.faulty[..., None], jnp.nan, x)
+
+
+def checked_segment_ids(segment_ids: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
+    """A caller's `segment_ids`, as an array. Refuses those that mark padding by another rule."""
+    if segment_ids is None:
+        return None
+    ids: Any = segment_ids if isinstance(segment_ids, jax.Array) else np.asarray(segment_ids)
+    require_shape("segment_ids", ids, shape)
+    rule = "segment_ids must be 0 on padding, and a positive integer on each document's tokens"
+    is_traced = isinstance(ids, jax.core.Tracer)
+    if jnp.issubdtype(ids.dtype, jnp.floating):
+        # An additive mask is 0 on real tokens, so without padding it is 0 everywhere.
+        with jax.ensure_compile_time_eval():
+            require(
+                not is_traced and ids.any() and ((ids >= 0) & (ids == ids.round())).all(),
+                f"{rule}; got {ids.dtype}. Pass integers, or for an additive mask `mask == 0`",
+            )
+            ids = ids.astype(np.int32)
+    elif not is_traced and ids.size:
+        with jax.ensure_compile_time_eval():
+            least = int(ids.min())
+        require(least >= 0, f"{rule}; got {least}. If -1 marks padding, pass `segment_ids + 1`")
+    return jnp.asarray(ids)
 
 
 def find_documents(segment_ids: ArrayLike | None, shape: tuple[int, ...]) -> Documents:
@@ -76,7 +105,8 @@ def find_documents(segment_ids: ArrayLike | None, shape: tuple[int, ...]) -> Doc
     real = ids != 0
     start = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), index, 0), axis=1)
     real_before = jnp.cumsum(real, axis=1, dtype=jnp.int32) - real
-    return Documents(real, row, index, start, real_before, extent)
+    faulty = None if ids.dtype == bool else ids < 0
+    return Documents(real, row, index, start, real_before, extent, faulty)
 
 
 def zero_padded_ids(ids: Any, segment_ids: Any) -> Any:

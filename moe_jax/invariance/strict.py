@@ -11,17 +11,10 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 from jaxtyping import Array
 
-from moe_jax.errors import require
 from moe_jax.invariance.arithmetic import opaque_zero, ordered_sum, rounded, tiled_dot
+from moe_jax.invariance.primitives import CALLS, ROUNDING, require_known
 
 Tree = TypeVar("Tree")
-
-ROUNDING = {
-    *("add", "sub", "mul", "rem", "square", "integer_pow", "pow", "sqrt", "cbrt"),
-    *("exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "sin", "cos", "erf", "erfc"),
-}
-UNORDERED = {"cumsum", "cumprod", "cumlogsumexp", "reduce_prod", "conv_general_dilated"}
-CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
 
 _strict = jax.make_user_context(default_value=False)  # Part of the key of JAX's caches.
 
@@ -75,7 +68,9 @@ def _call(zero: Array, body: Any, *args: Any) -> list[Any]:
 
 def _apply(zero: Array, equation: JaxprEqn, args: list[Any]) -> Sequence[Any]:
     name, params = equation.primitive.name, equation.params
-    if name in CALLS and params.get("name") != "_loosely":
+    if name == "jit" and params["name"] == "_loosely":
+        return equation.primitive.bind(*args, **params)
+    if name in CALLS:
         return _call(zero, params.get("jaxpr") or params["call_jaxpr"], *args)
     if name == "scan":
         return _scan(zero, equation, args)
@@ -83,13 +78,13 @@ def _apply(zero: Array, equation: JaxprEqn, args: list[Any]) -> Sequence[Any]:
         return _while(zero, args, **params)
     if name == "cond":
         return lax.switch(args[0], [partial(_call, zero, x) for x in params["branches"]], *args[1:])
+    require_known(equation)
     if equation.primitive.multiple_results:
         return equation.primitive.bind(*args, **params)
 
     result: Any = equation.outvars[0].aval
     if not jnp.issubdtype(result.dtype, jnp.floating):
         return [equation.primitive.bind(*args, **params)]
-    require(name not in UNORDERED, f"batch_invariant cannot fix the order of a {name} of floats")
     with jax.enable_x64(result.dtype.itemsize == 8):  # A router may have asked for float64.
         return [_arithmetic(zero, equation, args)]
 

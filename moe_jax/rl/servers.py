@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax.typing import ArrayLike
 
+from moe_jax.documents import checked_segment_ids
 from moe_jax.errors import InputError, require, require_ids
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.replay import check_replay
@@ -25,6 +26,7 @@ def served_selections(
     if router is None:
         raise InputError("this model has no experts to replay")
     require(ids.ndim == 2, f"segment_ids must be [batch, seq], got {ids.shape}")
+    checked_segment_ids(ids, ids.shape)
     edges = np.diff(ids, axis=1, prepend=0, append=0) != 0
     starts, lasts = (np.argwhere(edge & (ids != 0)) for edge in (edges[:, :-1], edges[:, 1:]))
     require(

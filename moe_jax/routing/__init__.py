@@ -5,6 +5,7 @@ from moe_jax.routing.bias import next_expert_bias, update_expert_bias
 from moe_jax.routing.config import Capacity, Groups, RouterConfig
 from moe_jax.routing.gating import router_logits
 from moe_jax.routing.losses import RouterTotals, orthogonal_loss
+from moe_jax.routing.per_token import require_per_token
 from moe_jax.routing.pipeline import route
 from moe_jax.routing.selection import Candidates, default_hash_table
 from moe_jax.routing.stats import RouterStats
@@ -20,6 +21,7 @@ __all__ = [
     "default_hash_table",
     "next_expert_bias",
     "orthogonal_loss",
+    "require_per_token",
     "route",
     "router_logits",
     "update_expert_bias",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.documents import Documents, find_documents
+from moe_jax.documents import Documents, checked_segment_ids, find_documents
 from moe_jax.routing.config import RouterConfig
 from moe_jax.routing.noise import Stream, token_uniform
 
@@ -23,7 +23,8 @@ def router_logits(
 ) -> Float[Array, "batch seq experts"]:
     """`x @ kernel` in `config.gate_dtype`, with jitter in training."""
     x, kernel = jnp.asarray(x), jnp.asarray(kernel)
-    return gate(x, kernel, config, find_documents(segment_ids, x.shape[:2]), key, train)
+    documents = find_documents(checked_segment_ids(segment_ids, x.shape[:2]), x.shape[:2])
+    return gate(x, kernel, config, documents, key, train)
 
 
 def gate(

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.documents import Documents, find_documents
+from moe_jax.documents import Documents, checked_segment_ids, find_documents
 from moe_jax.errors import require_shape
 from moe_jax.routing.assignment import Routing
 from moe_jax.routing.capacity import survivors
@@ -48,6 +49,8 @@ def route(
         kernel: the router's matrix, for the orthogonal loss.
         key: one key, or one per row. Needed only in training, by a router that draws noise.
     """
+    logits = jnp.asarray(logits)
+    segment_ids = checked_segment_ids(segment_ids, logits.shape[:2])
     given = logits, bias, token_ids, hash_table, segment_ids, replay, kernel
     arrays = [None if value is None else jnp.asarray(value) for value in given]
     check_inputs(config, *arrays)
@@ -121,7 +124,7 @@ def route_tokens(
     if config.normalize_after_drop:
         weights = _shares(weights, config)
 
-    weights *= config.scale
+    weights = documents.nan_if_faulty(weights * config.scale)  # A fused softmax can lose a NaN.
     routing = Routing(experts, weights, selected, config.total_experts, slots, priority == "choice")
     return routing, _measure(candidates, selected, experts, kernel)
 
@@ -141,6 +144,7 @@ def _select(candidates: Candidates, replay: Array | None) -> tuple[Array, Array]
     elif config.select == "sparsemixer":
         chosen = sparsemixer(candidates.logits, replay=replay)
     experts, weights = chosen if isinstance(chosen, tuple) else (chosen, None)
+    experts = checkpoint_name(experts, "routing")  # So that remat can keep the top-k.
     require_shape("the selected experts", experts, (*candidates.real.shape, config.top_k))
 
     valid = candidates.real[..., None] & (experts >= 0) & (experts < config.total_experts)

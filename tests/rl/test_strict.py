@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Primitive
 
 import moe_jax as mj
-from moe_jax.invariance import stage, strictly
+from moe_jax.invariance import loosely, stage, strictly
 from moe_jax.kernels.products import product
 from tests.helpers import assert_close, normal, value_and_grads
 
@@ -63,6 +65,40 @@ def test_every_gate(gate_dtype):
     assert_close(strict(logits, *operands), logits(*operands))
 
 
-def test_an_order_that_cannot_be_fixed_is_refused():
-    with pytest.raises(mj.InputError, match="cumsum"):
-        strict(jnp.cumsum, normal(0, 4))
+NOVEL = Primitive("novel")
+NOVEL.def_abstract_eval(lambda x: x)
+
+
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [
+        (jnp.cumsum, "cumsum"),
+        (jnp.arctan, "atan"),  # On a CPU, a vector and a lone element get different bits.
+        (NOVEL.bind, "novel"),
+        (lambda x: jax.jit(NOVEL.bind)(x).argmax(), "novel"),
+        (lambda x: lax.reduce(x, 0.0, lambda a, b: a + b * b, [0]), "reduce"),
+        (lambda x: lax.reduce_window(x, 0.0, lax.add, (1, 3), (1, 1), "SAME"), "reduce_window_sum"),
+        (lambda x: jnp.linalg.eigh(x)[0], "eigh"),
+        (lambda x: jnp.fft.rfft(x).real, "fft"),
+        (lambda x: jax.pure_callback(np.argsort, x.argsort(), x), "pure_callback"),
+    ],
+)
+def test_an_operation_whose_bits_are_not_known_to_be_fixed_is_refused(function, name):
+    with pytest.raises(mj.InputError, match=f"cannot fix the bits of {name} "):
+        strict(function, normal(0, 4, 4))
+
+
+def test_what_cannot_round_passes():
+    def function(x):
+        x = checkpoint_name(jnp.sort(x, axis=1), "sorted")
+        return x[:, ::-1].clip(-1, 1), (x > 0).cumsum(1), loosely(lambda: x.cumsum(1))
+
+    x = normal(0, 4, 4)
+    assert_close(strict(function, x), function(x), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("function", [jnp.log2, lax.erf_inv])
+def test_an_element_has_the_same_bits_alone(function):
+    x = np.random.default_rng(0).random(67, np.float32)
+    alone = jax.jit(lambda x: strictly(lambda: function(x)))
+    np.testing.assert_array_equal(strict(function, x), [alone(one[None])[0] for one in x])
