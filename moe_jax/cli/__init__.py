@@ -10,6 +10,7 @@ import typer
 
 from moe_jax.cli.bench import bench_command
 from moe_jax.cli.console import hide_background_failures, reporting_errors
+from moe_jax.cli.data import data_command
 from moe_jax.cli.evaluate import evaluate_command
 from moe_jax.cli.export import export_command
 from moe_jax.cli.generate import generate_command
@@ -25,6 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("train")(reporting_errors(train_command))
+app.command("data")(reporting_errors(data_command))
 app.command("eval")(reporting_errors(evaluate_command))
 app.command("generate")(reporting_errors(generate_command))
 app.command("export")(reporting_errors(export_command))

@@ -1,11 +1,12 @@
 """`moe-jax eval`."""
 
-import contextlib
+import math
 from typing import Annotated
 
 import typer
 
 from moe_jax.cli.arguments import ModelArguments, Simulate, split_arguments
+from moe_jax.cli.console import printable
 
 
 def evaluate_command(
@@ -16,38 +17,35 @@ def evaluate_command(
     ] = None,
     held_out: Annotated[
         bool,
-        typer.Option("--held-out", help="Score only the end of data.path that train holds out."),
+        typer.Option("--held-out", help="Score only the part of data.path that train holds out."),
     ] = False,
     simulate: Simulate = False,
 ) -> None:
     """Measure the next-token loss on data.path, cut into rows of train.seq_len tokens.
 
-    For a run folder without data.path=, that is the run's held-out split.
+    For a run folder without data.path=, that is the run's held-out split. Of a folder with
+    splits it is the validation split, or else the test split.
     """
     from moe_jax.cli.source import open_model
-    from moe_jax.data.tokenizing import temporary_corpus
     from moe_jax.errors import require
     from moe_jax.train.evaluation import evaluate
-    from moe_jax.train.opening import stored_corpus
+    from moe_jax.train.scored_data import data_to_score
 
     source, overrides = split_arguments(arguments)
-    has_own_data = any(argument.startswith("data.path=") for argument in overrides)
-    with contextlib.ExitStack() as stack:
-        config, tokenizer, load, run = stack.enter_context(open_model(source, overrides, simulate))
-        if run is not None and not has_own_data:
-            corpus, held_out = stored_corpus(run), True
-        else:
-            tokenized = temporary_corpus(config.data, tokenizer, config.model.vocab_size)
-            corpus = stack.enter_context(tokenized)
-        if held_out:
-            require(
-                config.data.held_out, "data.held_out is 0, so nothing is held out; pass data.path="
-            )
-            corpus = corpus.split(config.data)[1] or corpus
-
+    has_path = any(argument.startswith("data.path=") for argument in overrides)
+    with (
+        open_model(source, overrides, simulate) as (config, tokenizer, load, run),
+        data_to_score(config, tokenizer, run, has_path, held_out) as (corpus, notes),
+    ):
+        for note in notes:
+            typer.echo(printable(note), err=True)
         batches = corpus.batches_in_order(config.train.micro_batch_size, config.train.seq_len, rows)
         result = evaluate(load(), batches)
     require(result.row_targets.any(), "the rows hold no token to predict")
+    require(
+        math.isfinite(result.loss),
+        f"the loss is not finite: the model overflows in train.dtype={config.train.dtype}",
+    )
     if rows is not None:
         for row in result.row_targets.nonzero()[0]:
             typer.echo(f"row {row + 1}: {result.row_sums[row] / result.row_targets[row]:.6f}")

@@ -1,127 +1,209 @@
-"""A tokenizer's chat template, and where the assistant speaks in what it renders."""
+"""Turns a conversation into samples: texts, with the spans that the model would generate.
 
-import json
+Each answer is rendered as the conversation's last, after the prompt that the model would be
+given. Answers share a sample as long as the template leaves the earlier ones as they were.
+"""
+
+import contextlib
+import functools
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import jinja2
-import numpy as np
-from jaxtyping import Bool, Int
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from moe_jax.data.records import Conversation, is_text
+from moe_jax.data.records import Conversation, Message
+from moe_jax.data.spelling import MARK, Spelling, find_marks, mark_fields, spellings
+from moe_jax.data.template import ChatTemplate
 from moe_jax.errors import InputError, require
 
 
-class Turn(NamedTuple):
-    """Where an assistant's message stands in a rendered conversation, in characters."""
-
-    start: int
-    """Where the model would be asked to speak."""
-    content_end: int
-    end: int | None
-    """Unless the template writes a last turn differently from the others."""
-    limit: int
-    """Where the next message's content starts."""
+class Sample(NamedTuple):
+    text: str
+    spans: list[tuple[int, int]]
+    """Of characters. Each ends with the token at which generation would stop."""
+    last_turn: int
+    is_open: bool = False
+    """The template has written no token that ends the last span."""
 
 
-class ChatTemplate:
-    """Renders as transformers does, in a sandbox."""
+class ControlTokens(NamedTuple):
+    """The texts of a tokenizer's added tokens."""
 
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        """`sources` has the "default" template, and may have one for "tool_use"."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda x, **how: json.dumps(
-            x, **{"ensure_ascii": False, **how}
-        )
-        names = {
-            "raise_exception": _refuse,
-            "strftime_now": datetime.now().strftime,
-            **special_tokens,
-        }
-        self.templates = {}
-        for name in {"default", "tool_use"} & {*sources}:
-            # transformers' tags for the assistant's text render nothing of their own.
-            source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1if true\2", sources[name])
-            source = re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endif\2", source)
+    is_special: Mapping[str, bool]
+    stops: frozenset[str]
+    end_of_text: str
+
+
+class ChatFormat:
+    def __init__(self, template: ChatTemplate, tokens: ControlTokens) -> None:
+        self.template, self.tokens = template, tokens
+        longest_first = sorted(filter(str.strip, tokens.is_special), key=len, reverse=True)
+        self._token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def samples(self, conversation: Conversation) -> list[Sample]:
+        """Refuses a conversation of which the template would leave out any text."""
+        marked, fields = mark_fields(conversation)
+        refusals, garbled = [], None
+        for spelling in spellings(conversation):
             try:
-                self.templates[name] = environment.from_string(source, names)
-            except jinja2.TemplateError as error:
-                raise InputError(f"the chat template cannot be read: {error}") from error
-
-    def render(self, conversation: Conversation, *, invite_answer: bool = False) -> str:
-        where, messages, tools = conversation
-        template = (tools and self.templates.get("tool_use")) or self.templates["default"]
-        try:
-            text = template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=invite_answer
-            )
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise InputError(f"{where}: the chat template refuses it: {error}") from error
-        require(is_text(text), f"{where}: not UTF-8 text")
-        return text
-
-    def assistant_turns(self, conversation: Conversation, text: str) -> Iterator[Turn]:
-        """Finds them in `text`, the rendering, by what cutting or marking the messages changes."""
-        messages = conversation.messages
-
-        def probe(messages: list[dict[str, Any]], invite_answer: bool = False) -> str | None:
-            try:
-                return self.render(
-                    conversation._replace(messages=messages), invite_answer=invite_answer
-                )
-            except InputError:
-                return None
-
-        def place_of(index: int, marked: str) -> int | None:
-            changed = messages[index] | {"content": marked.format(messages[index]["content"])}
-            other = probe([*messages[:index], changed, *messages[index + 1 :]])
-            return None if other in (None, text) else _shared_start(text, other or "")
-
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant" or message.get("weight") == 0:
+                samples = self._samples(spelling.apply(conversation))
+                texts = [
+                    self._as_last_turn(spelling.apply(marked), s.last_turn)[0] for s in samples
+                ]
+            except InputError as error:
+                refusals.append((len(fields) + 1, str(error)))
                 continue
-            asked = probe(messages[:index], invite_answer=True) or "\0"
-            start = _shared_start(text, asked)
-            if start < len(asked):
-                start = place_of(index, "\0{}") or start
-            limit = place_of(index + 1, "\0{}") if messages[index + 1 :] else None
-            limit = limit if limit and limit > start else len(text)
-            answered = (probe(messages[: index + 1]) or "\0").rstrip()
-            end = min(len(answered), limit) if text.startswith(answered) else None
-            yield Turn(start, min(max(place_of(index, "{}\0") or 0, start), limit), end, limit)
+            lost, first = [], 0
+            for sample, found in zip(samples, map(find_marks, texts), strict=True):
+                own = range(first, first := sample.last_turn + 1)
+                due = (field for field in fields if field.message is None or field.message in own)
+                lost += [field.name for field in due if not found.issuperset(field.marks)]
+            if lost:
+                message = (
+                    f"{conversation.where}: the chat template does not write all of {lost[0]}; "
+                    "give one that does in data.chat_template, or remove that from the data"
+                )
+                refusals.append((len(set(lost)), message))
+            elif self._writes_none(spelling, conversation, samples):
+                continue
+            elif spelling.garbles(marked, "".join(texts)):
+                garbled = garbled or (samples if not spelling.content_in_parts else None)
+            else:
+                return samples
+        if garbled:  # No spelling does better, so this is how the template writes it.
+            return garbled
+        # The spelling that lost least; or the error that does not depend on the spelling.
+        raise InputError(min(refusals, key=lambda r: (r[0], -refusals.count(r)))[1])
+
+    @property
+    def end_of_turn(self) -> str | None:
+        """The token with which the template closes an answer."""
+        return self._closing[0]
+
+    def _writes_none(
+        self, spelling: Spelling, conversation: Conversation, samples: list[Sample]
+    ) -> bool:
+        if spelling.no_content is not None:
+            return False
+        with contextlib.suppress(InputError):
+            blank = self._samples(spelling._replace(no_content="").apply(conversation))
+            return samples[-1].text.count("None") > blank[-1].text.count("None")
+        return False
+
+    def _samples(self, conversation: Conversation) -> list[Sample]:
+        samples: list[Sample] = []
+        for index, message in enumerate(conversation.messages):
+            if message["role"] != "assistant" or index in conversation.untrained:
+                continue
+            text, start = self._as_last_turn(conversation, index)
+            end, is_open = self._end(text, start)
+            if earlier := samples and self._carried_over(samples[-1], text):
+                samples.pop()
+            samples.append(Sample(text, [*(earlier or []), (start, end)], index, is_open))
+        if samples[-1].last_turn + 1 < len(conversation.messages):
+            with contextlib.suppress(InputError):  # Nothing is learnt from these messages.
+                text = self.template.render(conversation)
+                if spans := self._carried_over(samples[-1], text):
+                    samples[-1] = Sample(text, spans, samples[-1].last_turn)
+        return [self._closed(sample) for sample in samples]
+
+    def _as_last_turn(self, conversation: Conversation, index: int) -> tuple[str, int]:
+        """The prompt and the answer at `index`, and where that answer starts."""
+        render = self.template.render
+        answered = render(conversation, index + 1)
+        if index == 0:  # No template is asked to speak first, so the turn starts with its text.
+            changed = render(_changed(conversation, 0, MARK + "{}"), 1)
+            return answered, _shared_start(answered, changed)
+        asked = render(conversation, index, ask=True)
+        if answered.startswith(asked):
+            return answered, len(asked)
+        # The answer changes how its history is written, or has another header than the prompt.
+        # Both renderings are taken apart where the text of the message before it ends.
+        other = _changed(conversation, index - 1, "{}\ue000")
+        header = _shared_end(asked, render(other, index, ask=True))
+        turn = _shared_end(answered, render(other, index + 1))
+        history = asked[: len(asked) - len(header)]
+        if not history or turn == answered:
+            return answered, _shared_start(asked, answered)
+        return history + turn, len(history) + _shared_start(header, turn)
+
+    def _end(self, text: str, start: int) -> tuple[int, bool]:
+        """Where the answer that starts at `start` ends, and whether it is open."""
+        closer, trailer = self._closing
+        body = text.removesuffix(trailer)
+        found = list(self._token.finditer(body, start))
+        if found and not body[found[-1].end() :].strip():
+            *inner, token = (match.group() for match in found)
+            # A tool call may have a closing token of its own.
+            closes_call = closer and self.tokens.is_special[token] and token not in inner
+            if token == closer or token in self.tokens.stops or closes_call:
+                return found[-1].end(), False
+        return max(len(body), start), True
+
+    def _carried_over(self, sample: Sample, text: str) -> list[tuple[int, int]] | None:
+        """The spans of `sample`, if `text` goes on from them."""
+        *spans, (start, end) = sample.spans
+        if not text.startswith(sample.text[:end]):
+            return None
+        if not sample.is_open:
+            return sample.spans
+        # Some templates close a turn only by opening the next.
+        opener = self._token.search(text, end)
+        follows = opener and not text[end : opener.start()].strip() and not self.end_of_turn
+        if opener and follows and self.tokens.is_special[opener.group()]:
+            return [*spans, (start, opener.end())]
+        return None if self.tokens.end_of_text else sample.spans
+
+    def _closed(self, sample: Sample) -> Sample:
+        """A model must learn to stop, even where the template writes nothing for it."""
+        if not (sample.is_open and self.tokens.end_of_text):
+            return sample
+        *spans, (start, _) = sample.spans
+        text = sample.text + self.tokens.end_of_text
+        return Sample(text, [*spans, (start, len(text))], sample.last_turn)
+
+    @functools.cached_property
+    def _closing(self) -> tuple[str | None, str]:
+        """The token that ends a plain answer, and what the template writes after it."""
+        roles = ("user", "assistant", "user")
+        probe = Conversation(
+            "", [{"role": r, "content": f"{MARK}{i}"} for i, r in enumerate(roles)]
+        )
+        for spelling in spellings(probe):
+            with contextlib.suppress(InputError):
+                texts = [self.template.render(spelling.apply(probe), n, n == 3) for n in (2, 3)]
+                require(all(f"{MARK}0" in t and f"{MARK}1" in t for t in texts), "")
+                break
+        else:
+            return None, ""
+        last, inner = (text.rpartition(f"{MARK}1")[2] for text in texts)
+        before, _, after = texts[0].partition(f"{MARK}0")
+        # Some templates end every rendering with end-of-text, or with the next answer's header.
+        headers = {*self._token.findall(before)} - {*self._token.findall(after)[:1]}
+        for tail, openers in ((last[: _shared_start(last, inner)], headers), (last, set())):
+            found = list(self._token.finditer(tail))
+            stops = [match for match in found if match.group() in self.tokens.stops]
+            others = [match for match in found if match.group() not in openers]
+            for match in stops[:1] or others[-1:]:
+                return match.group(), last[match.end() :]
+        return None, last[len(last.rstrip()) :]
 
 
-def spoken_tokens(
-    turns: Iterable[Turn],
-    starts: Int[np.ndarray, " tokens"],
-    ends: Int[np.ndarray, " tokens"],
-    is_stop: Bool[np.ndarray, " tokens"],
-    is_special: Bool[np.ndarray, " tokens"],
-) -> Bool[np.ndarray, " tokens"]:
-    """Those that lie in `turns`, given the characters at which each token starts and ends.
-
-    A turn runs to the token that would stop generation, or else to the next special one.
-    """
-    spoken = np.zeros(len(starts), bool)
-    for turn in turns:
-        end, in_reach = turn.end or turn.content_end, starts < turn.limit
-        stops = np.flatnonzero(is_stop & (starts >= turn.content_end) & in_reach)
-        others = np.flatnonzero(is_special & (ends >= max(end, turn.start + 1)) & in_reach)
-        last = [*stops[:1], *others[:1], np.searchsorted(starts, end) - 1][0]
-        spoken[np.searchsorted(ends, turn.start, "right") : last + 1] = True
-    return spoken
+def _changed(conversation: Conversation, index: int, form: str) -> Conversation:
+    """With the content of one message put into `form`."""
+    messages: list[Message] = list(conversation.messages)
+    content = messages[index].get("content") or ""
+    if isinstance(content, list):
+        content = [{"type": "text", "text": form.format(content[0]["text"])}]
+    else:
+        content = form.format(content)
+    messages[index] = messages[index] | {"content": content}
+    return conversation._replace(messages=messages)
 
 
 def _shared_start(a: str, b: str) -> int:
-    length = min(len(a), len(b))
-    first, second = (np.frombuffer(text[:length].encode("utf-32-le"), "<u4") for text in (a, b))
-    return int(np.append(first != second, True).argmax())
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071 (these are no paths)
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _shared_end(a: str, b: str) -> str:
+    return a[len(a) - _shared_start(a[::-1], b[::-1]) :]

@@ -15,7 +15,7 @@ class DataConfig:
     """A Jinja file that replaces the tokenizer's own template."""
     text_key: str = "text"
     held_out: float = 0.05
-    """The share at the end of the corpus that is kept for evaluation."""
+    """The share that is kept for evaluation, unless the data has a validation split."""
     max_held_out_tokens: int = 262_144
 
     def __post_init__(self) -> None:

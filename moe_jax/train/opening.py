@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import jax
 
-from moe_jax.data.corpus import RECORD, Corpus, CorpusRecord
-from moe_jax.data.files import find_files
+from moe_jax.data.corpus import Corpus
+from moe_jax.data.storage import map_corpus, require_for_model, verified_record
+from moe_jax.data.summary import summarize
 from moe_jax.data.tokenizer import Tokenizer
-from moe_jax.data.tokenizing import open_corpus, source_digest, tokenized_folder, write_corpus
 from moe_jax.errors import InputError, require
 from moe_jax.hf.fit import fitting_settings
 from moe_jax.train.checkpoints import Checkpoints, latest_step
@@ -18,6 +18,7 @@ from moe_jax.train.config import RunConfig
 from moe_jax.train.hosts import is_leader, together, warn_of_idle_devices
 from moe_jax.train.models import require_runnable
 from moe_jax.train.resuming import require_same_corpus, require_same_run, require_shared
+from moe_jax.train.run_corpus import find_or_write, install, locate, require_room
 from moe_jax.train.run_folder import RunFolder, writing_to
 
 
@@ -38,16 +39,24 @@ def open_run(
         with together():
             if jax.process_count() > 1:
                 require_shared(folder, config)
-            corpus = stored_corpus(folder)
+            place, record = locate(folder)
+            if place != folder.corpus and not is_leader():  # This host may have a copy of its own.
+                verified_record(place)
+            corpus = map_corpus(place, record)
         keep = config.train.keep_checkpoints
         yield corpus, Checkpoints(folder.checkpoints, config.model, keep=keep)
 
 
 def stored_corpus(folder: RunFolder) -> Corpus:
-    """What the run trains on, with its held-out end."""
-    place = tokenized_folder(folder.config().data) or folder.corpus
-    require_same_corpus(folder, CorpusRecord.read(place).fingerprint)
-    return Corpus.mapped(place)
+    """What the run trains on, with its held-out split."""
+    return map_corpus(*locate(folder))
+
+
+def describe_data(folder: RunFolder, config: RunConfig) -> str:
+    """The summary of `moe-jax data`, for a run that is open."""
+    (place, record), plan = locate(folder), config.train
+    rows = plan.steps * plan.batch_size
+    return summarize(map_corpus(place, record), record, config.data, plan.seq_len, rows)
 
 
 def _claim(folder: RunFolder, config: RunConfig, tokenizer: Tokenizer, retune: bool) -> None:
@@ -61,24 +70,30 @@ def _claim(folder: RunFolder, config: RunConfig, tokenizer: Tokenizer, retune: b
 
     draft = folder.path / ".corpus.partial"
     try:
-        if (place := tokenized_folder(config.data)) is None:
-            files, place = find_files(config.data.path), folder.corpus
-            source = source_digest(files, config.data, tokenizer)
-            if not (place / RECORD).exists() or CorpusRecord.read(place).source != source:
-                draft.mkdir(exist_ok=True)
-                write_corpus(files, config.data, tokenizer, place := draft, source)
-        open_corpus(place, tokenizer, config.model.vocab_size).split(config.data)
-        fingerprint = CorpusRecord.read(place).fingerprint
+        place, record = find_or_write(folder, config.data, tokenizer, draft, bool(done))
+        require_for_model(place, record, tokenizer, config.model.vocab_size)
         if done:
-            require_same_corpus(folder, fingerprint)
+            require_same_corpus(folder, record.fingerprint)
         else:
-            shutil.rmtree(folder.base, ignore_errors=True)
-        folder.write_record(config, tokenizer, fingerprint)
+            map_corpus(place, record).require_trainable(config.data, config.train.seq_len)
         if place == draft:
-            shutil.rmtree(folder.corpus, ignore_errors=True)
-            draft.rename(folder.corpus)
+            require_room(folder)
+        folder.write_record(config, tokenizer.stopping_at(record.stop_tokens), record.fingerprint)
+        if place == draft:
+            install(draft, folder)
+        if not done:
+            _remove_frozen_weights(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _remove_frozen_weights(folder: RunFolder) -> None:
+    """Those of an earlier start, which may be another model's. Other files are the user's."""
+    saved = folder.base / "0"
+    if (saved / "_CHECKPOINT_METADATA").exists():
+        shutil.rmtree(saved)
+    for unfinished in folder.base.glob("0.orbax-checkpoint-tmp*"):
+        shutil.rmtree(unfinished)
 
 
 def _warn_if_no_family_fits(config: RunConfig, folder: RunFolder) -> None:

@@ -127,5 +127,5 @@ def test_chat_ids_and_targets_are_the_tokenizers(tmp_path):
     theirs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
         MESSAGES, return_dict=True, return_assistant_tokens_mask=True
     )
-    ids, spoken = load_tokenizer(str(folder)).encode_conversation(Conversation("", MESSAGES))
+    ((ids, spoken),) = load_tokenizer(str(folder)).encode_conversation(Conversation("", MESSAGES))
     assert (ids.tolist(), spoken.tolist()) == (theirs["input_ids"], theirs["assistant_masks"])

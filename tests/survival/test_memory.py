@@ -38,7 +38,10 @@ def peak_mebibytes(path, tokenizer):
 
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     resident, private = status("VmRSS"), status("RssAnon")
-    with temporary_corpus(DataConfig(path=str(path)), load_tokenizer(tokenizer), 300) as corpus:
+    with temporary_corpus(DataConfig(path=str(path)), load_tokenizer(tokenizer), 300) as (
+        corpus,
+        _,
+    ):
         tokenizing = status("VmHWM") - resident
         for step in range(200):
             corpus.shuffled_batch(step, 8, 1024, 0)
