@@ -41,6 +41,8 @@ V4_SETTINGS = {
     "num_hash_layers": 0,
     "hc_mult": 2,
 }
+WITH_DRAFT = GRANITE_SETTINGS | {"num_nextn_predict_layers": 1}
+DRAFT = {"model.layers.2.eh_proj.weight": normal(0, 16, 32)}
 
 
 def _random(shapes):
@@ -105,4 +107,14 @@ def write(folder, settings, tensors):
     (folder / "config.json").write_text(json.dumps(settings))
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     save_file(contiguous, folder / "model.safetensors")
+    return folder
+
+
+def write_sharded(folder, settings, shards):
+    """`shards` has each file's tensors."""
+    for file, tensors in shards.items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (write(folder, settings, tensors) / "model.safetensors").rename(folder / file)
+    index = {"weight_map": {name: file for file, tensors in shards.items() for name in tensors}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder

@@ -34,6 +34,8 @@ def test_tensors_land_in_their_layers(tmp_path):
             f"{FUSED} is (3, 24, 16), expected (4, 24, 16)",
         ),
         (lambda t: t.update({FUSED: t[FUSED].astype(np.int32)}), f"{FUSED} holds integers"),
+        (lambda t: np.put(t[FUSED], 7, np.nan), f"tensor {FUSED} holds NaN or infinity"),
+        (lambda t: np.put(t[FUSED], -1, -np.inf), f"tensor {FUSED} holds NaN or infinity"),
         (lambda t: t.update({"lm_head.weight": np.ones((256, 16))}), "lm_head.weight differs"),
     ],
 )

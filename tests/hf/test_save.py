@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,16 @@ import moe_jax as mj
 from moe_jax.hf import writing
 from moe_jax.hf.tensors import list_tensors
 from tests.helpers import GROUPED, V4, assert_close, random_tokens, randomized, tiny_model
-from tests.hf.checkpoints import GRANITE_SETTINGS, V4_SETTINGS, granite_tensors, v4_tensors, write
+from tests.hf.checkpoints import (
+    DRAFT,
+    GRANITE_SETTINGS,
+    V4_SETTINGS,
+    WITH_DRAFT,
+    granite_tensors,
+    v4_tensors,
+    write,
+    write_sharded,
+)
 from tests.sharding.common import mesh_of
 
 QWEN3 = dataclasses.replace(GROUPED, router=mj.RouterConfig(4, 2, jitter=0.1, z_loss=0.1))
@@ -73,9 +83,10 @@ def test_the_expert_bias_and_the_mtp_block_survive_a_narrow_export(tmp_path):
 def test_a_new_model_takes_the_family_that_fits(config, family, tmp_path):
     mj.save_pretrained(tiny_model(config), tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == family
-    assert_close(
-        jax.tree.leaves(mj.load_pretrained(tmp_path)), jax.tree.leaves(tiny_model(config)), 0
-    )
+    loaded = mj.load_pretrained(tmp_path)
+    assert_close(jax.tree.leaves(loaded), jax.tree.leaves(tiny_model(config)), 0)
+    assert loaded.config.layer_specs() == config.layer_specs()  # With every loss.
+    assert loaded.config.mtp_loss == config.mtp_loss
 
 
 @pytest.mark.parametrize(
@@ -136,10 +147,70 @@ def test_block_fp8_in_deepseek_v3s_spelling(tmp_path):
     assert_array_equal(*(mj.load_pretrained(source)(tokens)[0] for source in (folder, by_hand)))
 
 
-def test_draft_layers_are_left_out_with_a_warning(tmp_path, caplog):
-    tensors = granite_tensors() | {"model.layers.2.enorm.weight": np.ones(16)}
-    mj.load_pretrained(write(tmp_path, GRANITE_SETTINGS | {"num_nextn_predict_layers": 1}, tensors))
+def test_a_draft_layer_outlives_exports_onto_its_own_folder(tmp_path, caplog):
+    shards = {"model-1.safetensors": granite_tensors(), "mtp.safetensors": DRAFT}
+    before = stored(folder := write_sharded(tmp_path / "glm", WITH_DRAFT, shards))
+    model = mj.load_pretrained(folder)
     assert "model.layers.2.*" in caplog.text
+    for _ in range(2):
+        mj.save_pretrained(model, folder, overwrite=True)
+        assert stored(folder) == before
+    shutil.rmtree(folder)
+    mj.save_pretrained(model, folder)
+    assert stored(folder) == before
+    assert json.loads((folder / "config.json").read_text())["num_nextn_predict_layers"] == 1
+
+
+def test_dspark_is_carried_over_dequantised(tmp_path):
+    settings = V4_SETTINGS | {"num_nextn_predict_layers": 3, "dspark_block_size": 5}
+    plain = v4_tensors() | {"mtp.2.markov_head.head.weight": np.ones((20, 4), np.float32)}
+    quantised = {
+        "mtp.0.main_proj.weight": np.full((2, 2), 1.5, ml_dtypes.float8_e4m3fn),
+        "mtp.0.main_proj.scale": np.float32([[2]]),
+    }
+    model = mj.load_pretrained(write(tmp_path / "in", settings, plain | quantised))
+    mj.save_pretrained(model, tmp_path / "out")
+    plain["mtp.0.main_proj.weight"] = np.full((2, 2), 3, np.float32)
+    assert model.mtp is None
+    assert stored(tmp_path / "out") == stored(write(tmp_path / "expected", settings, plain))
+    assert json.loads((tmp_path / "out" / "config.json").read_text()).items() >= settings.items()
+
+
+def test_a_tied_head_is_stored_for_servers_that_do_not_tie_it(tmp_path):
+    mj.save_pretrained(tiny_model(dataclasses.replace(QWEN3, tie_embeddings=True)), tmp_path)
+    assert stored(tmp_path)["lm_head.weight"] == stored(tmp_path)["model.embed_tokens.weight"]
+    assert mj.load_pretrained(tmp_path).head is None
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(1e5, "reaches 100000, which float16 cannot hold"), (np.nan, "holds NaN or infinity")],
+)
+def test_no_weight_is_written_that_is_not_finite(value, message, granite):
+    model = mj.load_pretrained(granite)
+    model.readout.norm.gain[...] = model.readout.norm.gain[...].at[3].set(value)
+    with pytest.raises(mj.InputError, match=f"tensor model.norm.weight {message}"):
+        mj.save_pretrained(model, granite.with_name("out"), dtype=jnp.float16)
+    assert list(granite.parent.iterdir()) == [granite]
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["config.json", "vocab.json"], "it holds no weights"),
+        (["config.json", "model.safetensors/mine"], "it holds no weights"),
+        (["model.safetensors"], "it holds no config.json"),
+        (["config.json", "model.safetensors", "vocab.json/mine"], "vocab.json is no part"),
+        (["config.json", "model.safetensors", "model-1-of-2.safetensors"], "2.safetensors is no"),
+    ],
+)
+def test_only_a_checkpoint_is_overwritten(names, message, tmp_path):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(mj.InputError, match=message):
+        mj.save_pretrained(tiny_model(QWEN3), tmp_path, overwrite=True)
+    assert all((tmp_path / name).read_text() == "mine" for name in names)
 
 
 def memory_beyond_the_model(source, target):
