@@ -1,13 +1,12 @@
 """The positional arguments that the commands share: a source, then KEY=VALUE overrides."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from moe_jax.cli.console import printable
+from moe_jax.cli.console import reporting_errors
 
 ModelArguments = Annotated[
     list[str] | None,
@@ -38,8 +37,7 @@ def split_arguments(arguments: list[str] | None) -> tuple[str | None, list[str]]
 
 def output_path(value: str | Path) -> Path:
     """Parses where a command writes. As a plain path, gs://bucket would be a folder named gs:."""
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", str(value)):
-        advice = "give a local path, such as one where the bucket is mounted"
-        typer.echo(printable(f"error: cannot write to the URL {value}; {advice}"), err=True)
-        raise typer.Exit(1)
+    from moe_jax.errors import require_local
+
+    reporting_errors(require_local)(value)
     return Path(value).expanduser()

@@ -120,6 +120,10 @@ class RunConfig:
     mesh: MeshConfig = MeshConfig()
     pretrained: str | None = None
     """The key `model.pretrained`: the checkpoint that training starts from."""
+    revision: str | None = None
+    """Of a hub model: the commit that the run is pinned to."""
+    revision_name: str | None = None
+    """The key `model.revision`, as it was given."""
     upcycled: bool = False
     """From the key `model.upcycle`: that checkpoint is dense, and its MLPs become experts."""
 

@@ -24,12 +24,7 @@ def diagnose(
     model: Decoder, batch: Batch, step: int, metrics: dict[str, Any], config: TrainConfig
 ) -> Iterator[str]:
     """Findings, from the likeliest cause to its effects."""
-    weights = _largest_values(nnx.state(model, nnx.Param), model.config)
-    if broken := _not_finite(weights):
-        yield f"these weights were not finite when they were loaded: {_some(broken)}"
-    else:
-        name = max(weights, key=weights.__getitem__)
-        yield f"the largest weight is {weights[name]:.3g}, in {name}"
+    yield diagnose_weights(model)
 
     entropies = dict(zip(moe_layers(model.config), metrics.get("entropy", ()), strict=False))
     if layers := _not_finite(entropies):
@@ -48,6 +43,14 @@ def diagnose(
     else:
         name = max(gradients, key=gradients.__getitem__)
         yield f"the gradient's norm overflows: it reaches {gradients[name]:.3g}, in {name}"
+
+
+def diagnose_weights(model: Decoder) -> str:
+    weights = _largest_values(nnx.state(model, nnx.Param), model.config)
+    if broken := _not_finite(weights):
+        return f"these weights were not finite when they were loaded: {_some(broken)}"
+    name = max(weights, key=weights.__getitem__)
+    return f"the largest weight is {weights[name]:.3g}, in {name}"
 
 
 def _largest_values(state: Any, config: ModelConfig) -> dict[str, float]:

@@ -27,6 +27,12 @@ class Logs(contextlib.ExitStack):
             self.enter_context(contextlib.closing(_LogFile(path, steps_done)))
             for path in (folder.metrics, folder.load, folder.timing)
         )
+        self.held_out_losses = {
+            line["step"]: line["eval_loss"]
+            for line in read_log(folder.metrics)
+            if isinstance(line.get("eval_loss"), float)
+        }
+        self.failure: OSError | None = None
         self.events = None
         if config.tensorboard:
             from moe_jax.train.tensorboard import Events  # Late, since it is slow to load.
@@ -35,17 +41,30 @@ class Logs(contextlib.ExitStack):
             self.events = self.enter_context(contextlib.closing(events))
 
     def write(self, step: int, metrics: Line, counts: list[list[int]], timing: Line) -> None:
+        """A failure ends the writing, and waits for `check`, where all processes can stop."""
+        if self.failure is None:
+            try:
+                self._write(step, metrics, counts, timing)
+            except OSError as error:
+                self.failure = error
+
+    def check(self, *, sync: bool) -> None:
+        """Raises unless every line was written; with `sync`, to the disk itself."""
+        if self.failure is not None:
+            raise self.failure
+        for log in (self.metrics, self.load, self.timing) if sync else ():
+            os.fsync(log.stream.fileno())
+
+    def _write(self, step: int, metrics: Line, counts: list[list[int]], timing: Line) -> None:
         """The clock's readings are kept apart, so that the rest is the same in every run."""
         self.metrics.append(step, metrics)
+        if math.isfinite(metrics.get("eval_loss", math.nan)):
+            self.held_out_losses[step] = metrics["eval_loss"]
         if counts and (step % self.load_every == 0 or step in (1, self.last_step)):
             self.load.append(step, {"counts": counts})
         self.timing.append(step, timing)
         if self.events is not None:
             self.events.write(step, metrics | timing)
-
-    def sync(self) -> None:
-        for log in (self.metrics, self.load, self.timing):
-            os.fsync(log.stream.fileno())
 
 
 def read_log(path: Path) -> Iterator[Line]:

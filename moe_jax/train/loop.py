@@ -2,31 +2,40 @@
 
 import contextlib
 import logging
-import time
+import math
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
 import jax
-import numpy as np
 from flax import nnx
 
 from moe_jax.data.corpus import Batch
 from moe_jax.data.tokenizer import Tokenizer
 from moe_jax.errors import InputError
+from moe_jax.hf.unused import keep_unused
 from moe_jax.models.decoder import Decoder
 from moe_jax.train.checkpoints import Checkpoints
 from moe_jax.train.config import RunConfig, TrainConfig
-from moe_jax.train.diagnosis import diagnose
+from moe_jax.train.diagnosis import diagnose, diagnose_weights
 from moe_jax.train.evaluation import evaluate
 from moe_jax.train.hosts import global_batch, is_leader, together
+from moe_jax.train.launching import FinishedStep, Launcher
 from moe_jax.train.logs import Line, Logs
 from moe_jax.train.models import abstract_model, first_model, trained_model
 from moe_jax.train.opening import open_run
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.speed import Profiler, Speedometer
 from moe_jax.train.step import TrainState, abstract_state, initial_state, make_step
-from moe_jax.train.stopping import Stopped, deferred_signals
+from moe_jax.train.stopping import Stopped, StopRequests
+
+LONG_STEP_SECONDS = 5.0
+"""After so long a step none is launched ahead: that would gain nothing, and delay a stop."""
+ADVICE = (
+    "To go on from the last checkpoint, add --retune with a lower train.learning_rate, "
+    "or with another train.seed for other batches."
+)
 
 
 def train(
@@ -53,50 +62,72 @@ def train(
         corpus, checkpoints = stack.enter_context(open_run(config, tokenizer, folder, retune))
         training, held_out = corpus.split(config.data)
         done = checkpoints.latest_step or 0
-        state, run_step = _start(config, folder, checkpoints), make_step(plan)
+        steps, shape = range(done + 1, plan.steps + 1), (plan.batch_size, plan.seq_len)
+
+        def read_batch(step: int) -> Batch:
+            return global_batch(
+                partial(training.shuffled_batch, step - 1, *shape, plan.seed), shape
+            )
+
+        launcher = Launcher(_start(config, folder, checkpoints), make_step(plan), read_batch, steps)
+        stack.enter_context(launcher)
         with together():
             logs = stack.enter_context(Logs(folder, plan, done)) if is_leader() else None
-        speedometer = Speedometer(config, state.model, jax.devices()[0].device_kind)
-        steps, shape = range(done + 1, plan.steps + 1), (plan.batch_size, plan.seq_len)
+        speedometer = Speedometer(config, launcher.state.model, jax.devices()[0].device_kind)
         profiled = (steps[1:] or steps)[:profile_steps]
         profiler = stack.enter_context(Profiler(folder.profile, profiled))
-        stop_signal = stack.enter_context(deferred_signals())
-        on_start(state.model, done)
+        stop = stack.enter_context(StopRequests())
+        on_start(launcher.state.model, done)
 
-        skipped_in_a_row, owes_checkpoint = 0, False
+        def launch(step: int) -> Future[FinishedStep]:
+            with profiler.launching(step):
+                return launcher.launch(step)
+
+        ahead, seconds, skipped_in_a_row, owes_checkpoint = None, 0.0, 0, False
         for step in steps:
-            with profiler.step(step):
-                began = time.perf_counter()
-                read_rows = partial(training.shuffled_batch, step - 1, *shape, plan.seed)
-                batch = global_batch(read_rows, shape)
-                state, measured = run_step(state, batch, np.int32(step - 1))
-                metrics = {name: x.tolist() for name, x in jax.device_get(measured).items()}
-                timing = speedometer.read(time.perf_counter() - began, compiled=step == steps[0])
+            running = ahead or launch(step)
+            evaluates = held_out is not None and _is_due(step, plan.eval_every, plan)
+            owes_checkpoint |= _is_due(step, plan.checkpoint_every, plan)
+            # The next step uses up this one's state, so it waits wherever that may be needed.
+            pauses = (
+                stop.pause_wanted(seconds > LONG_STEP_SECONDS or bool(logs and logs.failure))
+                or evaluates
+                or owes_checkpoint
+                or skipped_in_a_row >= plan.max_skipped_steps
+                or profiler.switches_after(step)
+            )
+            ahead = None if pauses else launch(step + 1)
+
+            batch, metrics, seconds = running.result()
+            profiler.finished(step)
+            timing = speedometer.read(seconds, compiled=step == steps[0])
             skipped_in_a_row = skipped_in_a_row + 1 if metrics["skipped"] else 0
-
-            if held_out and _is_due(step, plan.eval_every, plan):
+            if held_out is not None and evaluates:
                 batches = held_out.batches_in_order(plan.micro_batch_size, plan.seq_len)
-                metrics |= evaluate(state.model, batches).metrics()
-
-            # While steps are being skipped the weights are suspect, and replace no checkpoint.
-            owes_checkpoint |= _is_due(step, plan.checkpoint_every, plan) or bool(stop_signal())
-            saves = owes_checkpoint and (not skipped_in_a_row or step == plan.steps)
+                metrics |= evaluate(launcher.state.model, batches).metrics()
             counts = metrics.pop("counts", [])
-            with together():  # The log goes first, so that a checkpoint never lacks its lines.
-                if logs is not None:
-                    logs.write(step, metrics, counts, timing)
-                    if saves:
-                        logs.sync()
+            if logs is not None:
+                logs.write(step, metrics, counts, timing)
+
+            saves = False
+            if pauses:
+                owes_checkpoint |= bool(stop.signal_number())
+                # While steps are being skipped the weights are suspect, and replace no checkpoint.
+                saves = owes_checkpoint and (not skipped_in_a_row or step == plan.steps)
+                with together():  # The log goes first, so that a checkpoint never lacks its lines.
+                    if logs is not None:
+                        logs.check(sync=saves)
             if skipped_in_a_row:
-                _warn_or_give_up(state.model, batch, step, metrics, skipped_in_a_row, plan)
+                _warn_or_give_up(launcher.state.model, batch, step, metrics, skipped_in_a_row, plan)
+            if not math.isfinite(metrics.get("eval_loss", 0)):
+                raise _diverged(launcher.state.model, step)
             if saves:
-                changing = nnx.state(state.model, nnx.LoRAParam) if plan.lora else state.model
-                checkpoints.save(step, model=changing, optimizer=state.optimizer)
+                _save(launcher.state, step, checkpoints, logs, plan)
                 owes_checkpoint = False
             on_step({"step": step} | metrics | timing)
-            if saves and step < plan.steps and (number := stop_signal()):
+            if saves and step < plan.steps and (number := stop.signal_number()):
                 raise Stopped(step, number)
-    return state.model
+    return launcher.state.model
 
 
 def _start(config: RunConfig, folder: RunFolder, checkpoints: Checkpoints) -> TrainState:
@@ -104,10 +135,29 @@ def _start(config: RunConfig, folder: RunFolder, checkpoints: Checkpoints) -> Tr
         like = abstract_state(abstract_model(config), config.train).optimizer
         return TrainState(trained_model(folder, config), checkpoints.restore("optimizer", like))
     state = initial_state(first_model(config), config.train)
+    with together():
+        if config.pretrained and is_leader():
+            keep_unused(config.pretrained, config.revision, config.model, folder.unused)
     if config.train.lora:  # Stored once, so that each checkpoint needs only the adapters.
         frozen = nnx.state(state.model, nnx.Not(nnx.LoRAParam))
         Checkpoints(folder.base, config.model, keep=1).save(0, model=frozen)
     return state
+
+
+def _save(
+    state: TrainState, step: int, checkpoints: Checkpoints, logs: Logs | None, plan: TrainConfig
+) -> None:
+    changing = nnx.state(state.model, nnx.LoRAParam) if plan.lora else state.model
+    checkpoints.save(step, model=changing, optimizer=state.optimizer)
+    with together():
+        if logs is not None:
+            checkpoints.remove_old(logs.held_out_losses)
+    if logs and step == plan.steps:
+        best = checkpoints.best_step(logs.held_out_losses)
+        if best not in (None, step):
+            logging.getLogger(__name__).info(
+                "The checkpoint with the lowest held-out loss is %s", checkpoints.folder / str(best)
+            )
 
 
 def _is_due(step: int, every: int, plan: TrainConfig) -> bool:
@@ -127,7 +177,12 @@ def _warn_or_give_up(
     findings = "".join(f"\n  - {line}" for line in diagnose(model, batch, step, metrics, plan))
     raise InputError(
         f"{which} not finite, and changed neither the weights nor a checkpoint. "
-        f"At step {step}:{findings}\n"
-        "To go on from the last checkpoint, add --retune with a lower train.learning_rate, "
-        "or with another train.seed for other batches."
+        f"At step {step}:{findings}\n{ADVICE}"
+    )
+
+
+def _diverged(model: Decoder, step: int) -> InputError:
+    return InputError(
+        f"the held-out loss after step {step} is not finite, so that step was not saved: "
+        f"{diagnose_weights(model)}\n{ADVICE}"
     )

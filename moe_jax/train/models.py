@@ -27,7 +27,9 @@ def first_model(config: RunConfig, *, frozen: bool = False) -> Decoder:
         shardings = weight_shardings(abstract_model(config))
         return jax.jit(lambda: _new_model(config), out_shardings=shardings)()
     stored = dataclasses.replace(config.model, router=None) if config.upcycled else config.model
-    model = load_pretrained(config.pretrained, config=stored, **_options(config, frozen))
+    model = load_pretrained(
+        config.pretrained, config.revision, config=stored, **_options(config, frozen)
+    )
     rngs = nnx.Rngs(config.train.seed)
     if config.upcycled and config.model.router:
         model = upcycle(model, config.model.router, rngs=rngs)

@@ -13,7 +13,7 @@ import filelock
 from moe_jax.data.tokenizer import Tokenizer
 from moe_jax.errors import InputError, require
 from moe_jax.hf.files import read_json
-from moe_jax.hf.load import pretrained_settings
+from moe_jax.hf.settings import pretrained_settings
 from moe_jax.train.checkpoints import latest_step
 from moe_jax.train.config import RunConfig
 from moe_jax.train.schema import Config, from_values, to_values
@@ -44,14 +44,15 @@ class RunFolder:
         self.profile = path / "profile"
         self.checkpoints = path / "checkpoints"
         self.base = path / "base"
+        self.unused = path / "unused.safetensors"
         self.corpus = path / "corpus"
         self.tokenizer_files = path / "tokenizer"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         if not self.record.exists():
-            logs = self.metrics, self.load, self.timing
-            for ours in (*logs, self.checkpoints, self.base, self.corpus, self.tokenizer_files):
+            files = self.metrics, self.load, self.timing, self.unused
+            for ours in (*files, self.checkpoints, self.base, self.corpus, self.tokenizer_files):
                 require(
                     not ours.exists(), f"{ours} is not from a moe-jax run; choose another --out"
                 )
@@ -89,7 +90,8 @@ class RunFolder:
             settings = self.pretrained_settings()
             seeds = [pair for pair in self.seeds() if pair[0] < done]
         else:
-            settings = pretrained_settings(config.pretrained) if config.pretrained else None
+            source = config.pretrained
+            settings = pretrained_settings(source, config.revision) if source else None
             seeds = []
         if not seeds or seeds[-1][1] != seed:
             seeds.append((done, seed))

@@ -11,9 +11,9 @@ from typing import Any
 from moe_jax.data.config import DataConfig
 from moe_jax.data.tokenizer import Tokenizer, load_tokenizer
 from moe_jax.errors import require
-from moe_jax.hf import pretrained_config
-from moe_jax.hf.load import pretrained_settings
+from moe_jax.hf.files import resolve_revision
 from moe_jax.hf.origin import read_files
+from moe_jax.hf.settings import pretrained_config, pretrained_settings
 from moe_jax.models.upcycle import upcycled_config
 from moe_jax.routing import RouterConfig
 from moe_jax.train.config import RunConfig
@@ -23,10 +23,11 @@ from moe_jax.train.yaml_text import parse_yaml, read_yaml, require_plain
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 SECTIONS = ["model", "data", "train", "mesh"]
-STARTING_POINT = ("pretrained", "upcycle")
+STARTING_POINT = {"pretrained": str, "revision": str, "upcycle": int}
 """The `model` keys that are no fields of `ModelConfig`."""
 TEXT_KEYS = (
     "model.pretrained",
+    "model.revision",
     "data.path",
     "data.tokenizer",
     "data.chat_template",
@@ -86,11 +87,12 @@ def resumed_config(
     given, values = _overlay(file, changes), to_values(stored)
     if "mesh" in given or stored.mesh.devices > (devices or math.inf):
         values["mesh"] = {}
-    pretrained, experts = _starting_point(
-        _overlay({"model": {"pretrained": stored.pretrained}}, given)
-    )
+    own = {"model": {"pretrained": stored.pretrained}}
+    pretrained, revision, experts = _starting_point(_overlay(own, given))
     if not _is_starting_point(run, pretrained):
         values["pretrained"] = pretrained
+    elif pretrained and revision not in (None, stored.revision_name):  # A branch may have moved.
+        values["revision"] = resolve_revision(pretrained, revision)
     if experts:
         values = _overlay(values, {"upcycled": True, "model": {"router": {"num_experts": experts}}})
     values = _merge(_merge(values, file), changes)
@@ -106,9 +108,9 @@ def resumed_config(
 
     tokenizer = run.tokenizer()
     if is_read_again("tokenizer") or is_read_again("chat_template"):
-        own = str(run.tokenizer_files) if "tokenizer.json" in tokenizer.files else "bytes"
+        kept = str(run.tokenizer_files) if "tokenizer.json" in tokenizer.files else "bytes"
         source = config.data.tokenizer if is_read_again("tokenizer") else None
-        tokenizer = load_tokenizer(source or own, config.data.chat_template)
+        tokenizer = load_tokenizer(source or kept, config.data.chat_template)
     return config, tokenizer
 
 
@@ -134,7 +136,8 @@ def parse_overrides(overrides: Sequence[str]) -> Values:
 
 def _new_values(name: str | None, file: Values, changes: Values, platform: str) -> Values:
     given = _overlay(file, changes)
-    pretrained, experts = _starting_point(given)
+    pretrained, revision, experts = _starting_point(given)
+    commit = resolve_revision(pretrained, revision) if pretrained else None
 
     base = _read_sections(SHIPPED / ("finetune.yaml" if pretrained else "default.yaml"))
     if given.get("train", {}).get("lora") is not None:
@@ -144,7 +147,7 @@ def _new_values(name: str | None, file: Values, changes: Values, platform: str) 
     if pretrained:
         if (folder := Path(pretrained).expanduser()).is_dir():  # One spelling, for resuming.
             pretrained = str(folder.resolve())
-        model = pretrained_config(pretrained)
+        model = pretrained_config(pretrained, commit)
         if experts:
             model = upcycled_config(model, RouterConfig(experts, min(experts, 2), expert_loss=0.01))
         base["model"] = to_values(model)
@@ -152,13 +155,14 @@ def _new_values(name: str | None, file: Values, changes: Values, platform: str) 
             file.pop("model", None)  # It describes the model that the checkpoint replaces.
     values = _merge(_merge(base, file), changes)
     data = to_values(from_values(DataConfig, values.get("data", {}), "data"))
-    return values | {"data": data, "pretrained": pretrained, "upcycled": bool(experts)}
+    values |= {"pretrained": pretrained, "revision": commit, "revision_name": revision}
+    return values | {"data": data, "upcycled": bool(experts)}
 
 
 def _tokenizer_of(values: Values) -> Tokenizer:
     source, pretrained = values["data"]["tokenizer"], values["pretrained"]
     if source is None and pretrained:
-        has_own = read_files(pretrained, ("tokenizer.json",))
+        has_own = read_files(pretrained, ("tokenizer.json",), values["revision"])
         is_byte_level = values["model"]["vocab_size"] == 256 and not has_own
         source = "bytes" if is_byte_level else pretrained
     return load_tokenizer(source or "bytes", values["data"]["chat_template"])
@@ -169,23 +173,28 @@ def _read_given(
 ) -> tuple[Values, Values]:
     """The file's values and the command line's. A source that is left blank is not the default."""
     file, changes = {} if name is None else _read_sections(_find(name)), parse_overrides(overrides)
-    for section, key in [("model", "pretrained"), *[("data", "path")] * needs_data]:
+    for section, key in [
+        ("model", "pretrained"),
+        ("model", "revision"),
+        *[("data", "path")] * needs_data,
+    ]:
         value = changes.get(section, {}).get(key, file.get(section, {}).get(key, ...))
         is_blank = value == "" or (value is None and key not in changes.get(section, {}))
         require(not is_blank, f"{section}.{key} is empty; give it a value, or leave the key out")
     return file, changes
 
 
-def _starting_point(given: Values) -> tuple[str | None, int | None]:
-    """`model.pretrained` and `model.upcycle`."""
-    model = given.get("model", {})
-    pretrained = checked_value(str | None, model.get("pretrained"), "model.pretrained")
-    experts = checked_value(int | None, model.get("upcycle"), "model.upcycle")
+def _starting_point(given: Values) -> tuple[str | None, str | None, int | None]:
+    pretrained, revision, experts = (
+        checked_value(kind | None, given.get("model", {}).get(key), f"model.{key}")
+        for key, kind in STARTING_POINT.items()
+    )
+    require(pretrained or revision is None, "model.revision needs model.pretrained")
     require(
         experts is None or (pretrained and experts > 0),
         f"model.upcycle is a number of experts, and needs model.pretrained; got {experts!r}",
     )
-    return pretrained, experts
+    return pretrained, revision, experts
 
 
 def _is_starting_point(run: RunFolder, source: str | None) -> bool:

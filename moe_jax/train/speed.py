@@ -1,8 +1,8 @@
 """How fast a run goes, and a profile of where its time is spent."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -37,11 +37,15 @@ class Profiler(contextlib.ExitStack):
         super().__init__()
         self.folder, self.steps = folder, steps
 
-    @contextlib.contextmanager
-    def step(self, step: int) -> Iterator[None]:
+    def launching(self, step: int) -> contextlib.AbstractContextManager[Any]:
         if step in self.steps[:1]:
             self.enter_context(jax.profiler.trace(self.folder))
-        with jax.profiler.StepTraceAnnotation("train", step_num=step):
-            yield
+        return jax.profiler.StepTraceAnnotation("train", step_num=step)
+
+    def switches_after(self, step: int) -> bool:
+        """The device must be idle then, for the trace to hold whole steps."""
+        return step + 1 in self.steps[:1] or step in self.steps[-1:]
+
+    def finished(self, step: int) -> None:
         if step in self.steps[-1:]:
             self.close()

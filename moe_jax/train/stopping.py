@@ -3,9 +3,13 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from moe_jax.sharding import replicated
 from moe_jax.train.hosts import largest_of_all
 
 
@@ -17,19 +21,43 @@ class Stopped(BaseException):
         self.step, self.signal_number = step, signal_number
 
 
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[Callable[[], int]]:
-    """Yields a function, for all processes to call, that gives any one's signal, or else 0."""
-    received = 0
+class StopRequests(contextlib.ExitStack):
+    """Notes SIGTERM and Ctrl-C in place of acting on them, and lets all processes know."""
 
-    def note(number: int, frame: Any) -> None:
-        nonlocal received
-        received = number
+    def __init__(self) -> None:
+        super().__init__()
+        self._received = 0
+        self._vote: jax.Array | None = None
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                before = signal.signal(number, self._note) or signal.SIG_DFL
+                self.callback(signal.signal, number, before)
+
+    def signal_number(self) -> int:
+        """Any process's signal, or else 0. All call it, and wait for each other."""
+        return largest_of_all(self._received)
+
+    def pause_wanted(self, wanted_here: bool) -> bool:
+        """Whether any process wants to pause, or has had a signal. All call it at each step.
+
+        Nobody waits: the vote joins the devices' queue, and is read at the next call.
+        """
+        wanted_here |= bool(self._received)
+        if jax.process_count() == 1:
+            return wanted_here
+        mesh = jax.sharding.get_mesh()
+        each_device = NamedSharding(mesh, jax.P(mesh.axis_names))
+        own = np.array([wanted_here])
+        votes = jax.make_array_from_callback((mesh.size,), each_device, lambda index: own)
+        last, self._vote = self._vote, _any(votes)
+        return last is None or bool(last)
+
+    def _note(self, number: int, frame: Any) -> None:
+        self._received = number
         # A second Ctrl-C does not wait. Launchers repeat SIGTERM unasked, so that one does.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    may_handle = threading.current_thread() is threading.main_thread()
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM) if may_handle else ():
-            stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
-        yield lambda: largest_of_all(received)
+
+@jax.jit
+def _any(votes: jax.Array) -> jax.Array:
+    return replicated(votes.any())

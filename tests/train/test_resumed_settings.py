@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import types
 
 import pytest
 
 import moe_jax as mj
+from moe_jax.hf import files
 from moe_jax.train.config import MeshConfig
+from moe_jax.train.models import first_model
 from moe_jax.train.resuming import require_same_run
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.settings import load_config, override, resumed_config
@@ -71,6 +74,28 @@ def test_it_needs_neither_its_pretrained_folder_nor_its_tokenizers(tmp_path):
     assert resumed_config(run, "lora", [f"model.pretrained={other}"])[0].pretrained == str(other)
     run.write_record(*first, "fingerprint")
     assert run.pretrained_settings() == GRANITE_SETTINGS
+
+
+def test_a_branch_is_resolved_once_and_its_commit_is_kept(tmp_path, monkeypatch):
+    base = write(tmp_path / "base", GRANITE_SETTINGS, granite_tensors())
+    commits, asked, fetched = {"1.0": "a" * 40, "other": "b" * 40}, [], set()
+
+    def resolve(repository, revision):
+        asked.extend({revision} - {*commits.values()})
+        return types.SimpleNamespace(resolved=commits.get(revision, revision))
+
+    monkeypatch.setattr(files.hub, "resolve_revision", resolve)
+    monkeypatch.setattr(files, "_download", lambda name, commit, _: fetched.add(commit) or base)
+    keys = "model.pretrained=org/model", "model.revision=1.0"
+    run = recorded(tmp_path, None, *keys)
+    first_model(run.config())
+    assert (asked, fetched, run.config().revision) == (["1.0"], {"a" * 40}, "a" * 40)
+
+    commits["1.0"] = "c" * 40
+    for given in (keys, [], [f"model.revision={'a' * 40}"]):
+        assert resumed_config(run, None, given)[0] == run.config()
+    with pytest.raises(mj.InputError, match="revision was 'aaaa"):
+        require_same_run(run, resumed_config(run, None, ["model.revision=other"])[0], retune=True)
 
 
 def test_a_tokenizer_that_the_user_put_in_the_folder_is_not_replaced(tmp_path):

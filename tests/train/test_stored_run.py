@@ -41,4 +41,4 @@ def test_it_is_reported(stored, tmp_path):
 
 def test_a_damaged_checkpoint_is_named(stored):
     shutil.rmtree(stored / "checkpoints" / "4" / "model")
-    assert "4 cannot be read; remove it" in refusal("eval", stored)
+    assert "4 cannot be read; restore it from a copy" in refusal("eval", stored)

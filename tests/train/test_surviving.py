@@ -5,6 +5,7 @@ import math
 import shutil
 import signal
 import struct
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,12 @@ from tensorboardX.proto import event_pb2
 
 from moe_jax.data.corpus import Batch
 from moe_jax.train import loop, speed, step
+from moe_jax.train.checkpoints import saved_steps
 from moe_jax.train.chips import CHIPS, find_chip
 from moe_jax.train.diagnosis import diagnose
+from moe_jax.train.evaluation import Evaluation
 from moe_jax.train.flops import flops_per_token
+from moe_jax.train.launching import Launcher
 from moe_jax.train.models import abstract_model, first_model
 from moe_jax.train.settings import load_config
 from moe_jax.train.stopping import Stopped
@@ -127,6 +131,61 @@ def test_repeated_bad_steps_stop_the_run_and_name_the_place(options, tmp_path, m
     assert "scores are not finite is that of layer 1" in said
     assert len(metrics(tmp_path)) == 3
     assert not list((tmp_path / "checkpoints").iterdir())
+
+
+def score_as(monkeypatch, *losses):
+    results = (Evaluation(np.array([loss]), np.array([1]), None) for loss in losses)
+    monkeypatch.setattr(loop, "evaluate", lambda model, batches: next(results))
+    return "data.held_out=0.1", "train.eval_every=1", "train.checkpoint_every=1"
+
+
+def test_the_best_checkpoint_outlives_a_restart(options, tmp_path, monkeypatch, caplog):
+    def interrupt(line):
+        if line["step"] == 3:
+            raise KeyboardInterrupt
+
+    scored = *options, *score_as(monkeypatch, 3.0, 1.0, 2.0, 2.0, 1.5, 2.0)
+    with pytest.raises(KeyboardInterrupt):
+        loop.train(*load_config(None, scored), tmp_path, on_step=interrupt)
+    with caplog.at_level("INFO", "moe_jax"):
+        run("train", "--out", tmp_path)
+    assert saved_steps(tmp_path / "checkpoints") == [2, 5, 6]
+    assert f"lowest held-out loss is {tmp_path / 'checkpoints' / '2'}" in caplog.text
+
+
+def test_a_held_out_loss_that_is_not_finite_stops_the_run(options, tmp_path, monkeypatch):
+    said = refusal("train", *options, *score_as(monkeypatch, 3.0, math.inf), "--out", tmp_path)
+    assert "held-out loss after step 2 is not finite" in said
+    assert saved_steps(tmp_path / "checkpoints") == [1]
+
+
+@pytest.mark.parametrize(("long", "launched"), [(1e9, [2, 3, 4, 4, 6, 6]), (0, [2, 2, 3, 4, 5, 6])])
+def test_a_step_is_launched_before_the_last_is_logged_unless_it_saves_or_is_long(
+    long, launched, options, unbroken, tmp_path, monkeypatch
+):
+    calls, seen = [], []
+
+    def counted(plan):
+        return lambda *arguments: calls.append(0) or make_step(plan)(*arguments)
+
+    monkeypatch.setattr(loop, "make_step", counted)
+    monkeypatch.setattr(loop, "LONG_STEP_SECONDS", long)
+    loop.train(*load_config(None, options), tmp_path, on_step=lambda line: seen.append(len(calls)))
+    assert seen == launched
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_batch_is_read_while_the_step_before_it_runs():
+    was_read = {step: threading.Event() for step in (1, 2, 3, 4)}
+
+    def run_step(state, batch, done):  # It blocks its caller, as a step on a GPU may.
+        assert done == 2 or was_read[done + 2].wait(60)
+        return state + batch, {"sum": np.array(state + batch)}
+
+    with Launcher(0, run_step, lambda n: was_read[n].set() or 10**n, range(1, 4)) as launcher:
+        running = [launcher.launch(step) for step in (1, 2, 3)]
+    assert [step.result().metrics["sum"] for step in running] == [10, 110, 1110]
+    assert not was_read[4].is_set()
 
 
 def test_a_bad_gradient_of_a_finite_loss_is_named(monkeypatch):

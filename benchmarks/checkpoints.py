@@ -1,0 +1,82 @@
+"""What checksums add to saving and loading a checkpoint, beside Orbax's default format.
+
+    python -m benchmarks.checkpoints [--layers N] [--rounds N] [--folder DIR]
+
+Loads come from the page cache, where checksums weigh most.
+"""
+
+import argparse
+import contextlib
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import jax
+import orbax.checkpoint as ocp
+
+from moe_jax.train import array_writer
+from moe_jax.train.checkpoints import Checkpoints
+from moe_jax.train.models import first_model
+from moe_jax.train.settings import load_config
+
+MODEL = "model.d_model=512", "model.d_expert=512", "model.router.num_experts=16"
+
+
+def save(checkpoints, model):
+    checkpoints.save(1, model=model)
+
+
+def save_unchecked(checkpoints, model):
+    with mock.patch.object(array_writer, "CODECS", array_writer.CODECS[:1]):
+        save(checkpoints, model)
+
+
+def save_by_default(checkpoints, model):
+    """Compressed by zstd, without checksums."""
+    arrays = {
+        name: layer.stack if layer.index is None else layer.stack[layer.index]
+        for name, layer in checkpoints._layers(model).items()
+    }
+    manager = ocp.CheckpointManager(checkpoints.folder)
+    with contextlib.closing(manager):
+        manager.save(1, args=ocp.args.Composite(model=ocp.args.StandardSave(arrays)))
+
+
+def timed(function, *args):
+    wall, cpu = time.perf_counter(), time.process_time()
+    jax.block_until_ready(function(*args))
+    return time.perf_counter() - wall, time.process_time() - cpu
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--folder", help="On the disk to measure.")
+    args = parser.parse_args()
+    config, _ = load_config(None, [*MODEL, f"model.num_layers={args.layers}"])
+    model = first_model(config)
+    print(f"{sum(x.nbytes for x in jax.tree.leaves(model)) / 2**20:,.0f} MiB of float32")
+
+    formats = {"checksums": save, "no checksums": save_unchecked, "Orbax's": save_by_default}
+    seconds, sizes = {name: [] for name in formats}, {}
+    with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
+        for _ in range(args.rounds + 1):  # In turn, so that a busy moment slows them all.
+            for name, write in formats.items():
+                checkpoints = Checkpoints(folder := Path(scratch, "run"), config.model, keep=1)
+                saving = timed(write, checkpoints, model)
+                seconds[name].append((*saving, *timed(checkpoints.restore, "model", model, 1)))
+                sizes[name] = sum(file.stat().st_size for file in folder.rglob("*"))
+                shutil.rmtree(folder)
+
+    print("| Format | Save, s | CPU s | Load, s | CPU s | MiB |\n" + "|---" * 6 + "|")
+    for name, rounds in seconds.items():
+        medians = (f"{statistics.median(column):.3f}" for column in zip(*rounds[1:], strict=True))
+        print(f"| {name} | {' | '.join(medians)} | {sizes[name] / 2**20:,.0f} |")
+
+
+if __name__ == "__main__":
+    main()
