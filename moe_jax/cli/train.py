@@ -50,7 +50,7 @@ def train_command(
     from moe_jax.train.loop import train
     from moe_jax.train.opening import stored_corpus
     from moe_jax.train.run_folder import RunFolder
-    from moe_jax.train.settings import load_config, resumed_config
+    from moe_jax.train.settings import fit_to_devices, load_config, resumed_config
     from moe_jax.train.stopping import Stopped
 
     name, overrides = split_arguments(arguments)
@@ -59,33 +59,28 @@ def train_command(
         coordinator or (processes, process_id) == (None, None),
         "--processes and --process-id need --coordinator",
     )
-    if not simulate and may_have_accelerator():  # Before this process takes the devices.
-        claim_gpu_memory()
-        config, _ = (
-            resumed_config(run, name, overrides, devices=None)
-            if run.steps_done
-            else load_config(name, overrides, needs_data=True)
-        )
-        if config.train.implementation is None:
-            check_kernels(config.model)
-    if not coordinator:  # Hosts with caches of their own would disagree on whether to compile.
-        keep_compiled_programs()
-    elif not simulate:  # Real devices decide the config's defaults. Simulated ones follow it.
-        connect(coordinator, processes, process_id)
-    if run.steps_done:
-        devices = None if simulate else jax.device_count()
-        config, tokenizer = resumed_config(run, name, overrides, devices=devices)
+    if resumes := bool(run.steps_done):
+        config, tokenizer = resumed_config(run, name, overrides)
     else:
-        platform = "cpu" if simulate else jax.default_backend()
-        config, tokenizer = load_config(name, overrides, platform=platform, needs_data=True)
+        config, tokenizer = load_config(name, overrides, needs_data=True)
     if simulate:
         own, rest = divmod(config.mesh.devices, processes or 1)
         require(
             not rest, f"{processes} processes must divide the mesh's {config.mesh.devices} devices"
         )
         simulate_devices(own)
-        if coordinator:
-            connect(coordinator, processes, process_id)
+    elif may_have_accelerator():  # Before this process takes the devices.
+        claim_gpu_memory()
+        if config.train.implementation is None:
+            check_kernels(config.model)
+    if coordinator:
+        connect(coordinator, processes, process_id)
+    else:  # Hosts with caches of their own would disagree on whether to compile together.
+        keep_compiled_programs()
+    platform, devices = jax.default_backend(), jax.device_count()
+    config = fit_to_devices(
+        config, name, overrides, resumes=resumes, platform=platform, devices=devices
+    )
 
     with on_mesh(config):
         try:

@@ -42,10 +42,11 @@ _Planned = tuple[Layer, ocp.type_handlers.ParamInfo]
 
 class _LayerHandler(ocp.type_handlers.NumpyHandler):
     async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
-        await infos[0].await_path_creation()
-        for batch in _batches(list(zip(values, infos, strict=True))):
-            await _write_batch(batch)
-        return []
+        async def write() -> None:
+            for batch in _batches(list(zip(values, infos, strict=True))):
+                await _write_batch(batch)
+
+        return [ocp.future.CommitFutureAwaitingContractedSignals(write())]  # Awaits the folder.
 
     def memory_size(self, values: Any) -> list[tuple[int, int]]:
         """For Orbax's log."""
@@ -108,7 +109,7 @@ async def _write(
         process_index=jax.process_index(),
         arg=ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES),
     )
-    spec["metadata"]["codecs"] = CODECS
+    spec["metadata"] |= {"codecs": CODECS, "data_type": stack.dtype.name}
     # Each host has a store of its own. Orbax merges them, and one describes the array.
     mode = {"assume_metadata": True} if jax.process_index() else {"create": True}
     store = await ts.open(spec, open=True, context=info.ts_context, transaction=transaction, **mode)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
@@ -16,7 +15,7 @@ from moe_jax.hf.origin import read_files
 from moe_jax.hf.settings import pretrained_config, pretrained_settings
 from moe_jax.models.upcycle import upcycled_config
 from moe_jax.routing import RouterConfig
-from moe_jax.train.config import RunConfig
+from moe_jax.train.config import MeshConfig, RunConfig
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.schema import attention_type, checked_value, from_values, to_values, unknown_key
 from moe_jax.train.yaml_text import parse_yaml, read_yaml, require_plain
@@ -74,18 +73,18 @@ def load_architecture(name: str | None, overrides: Sequence[str], *, platform: s
 
 
 def resumed_config(
-    run: RunFolder, name: str | None, overrides: Sequence[str], *, devices: int | None = None
+    run: RunFolder, name: str | None, overrides: Sequence[str]
 ) -> tuple[RunConfig, Tokenizer]:
     """The run's own config, but for the keys that the user gives. It needs no pretrained files.
 
-    Any mesh key replaces the whole mesh. One that needs more than `devices` is not kept.
+    Any mesh key replaces the whole mesh.
     """
     stored, (file, changes) = run.config(), _read_given(name, overrides, needs_data=True)
     if _is_shipped(name):  # It says which kind of run this is. Its other keys are only defaults.
         kind: Values = {"train": {"lora": {}}} if "lora" in file.get("train", {}) else {}
         file = kind if stored.pretrained else kind | {"model": file.get("model", {})}
     given, values = _overlay(file, changes), to_values(stored)
-    if "mesh" in given or stored.mesh.devices > (devices or math.inf):
+    if "mesh" in given:
         values["mesh"] = {}
     own = {"model": {"pretrained": stored.pretrained}}
     pretrained, revision, experts = _starting_point(_overlay(own, given))
@@ -112,6 +111,27 @@ def resumed_config(
         source = config.data.tokenizer if is_read_again("tokenizer") else None
         tokenizer = load_tokenizer(source or kept, config.data.chat_template)
     return config, tokenizer
+
+
+def fit_to_devices(
+    config: RunConfig,
+    name: str | None,
+    overrides: Sequence[str],
+    *,
+    resumes: bool,
+    platform: str,
+    devices: int,
+) -> RunConfig:
+    """Settles what the user left open, once the devices are known.
+
+    A new run gets the platform's dtype. A resumed one whose mesh is too large gets one device.
+    """
+    given = _overlay(*_read_given(name, overrides, needs_data=False))
+    if not resumes and "dtype" not in given.get("train", {}):
+        return override(config, [f"train.dtype={_default_dtype(platform)}"])
+    if resumes and "mesh" not in given and config.mesh.devices > devices:
+        return dataclasses.replace(config, mesh=MeshConfig())
+    return config
 
 
 def override(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
@@ -142,8 +162,7 @@ def _new_values(name: str | None, file: Values, changes: Values, platform: str) 
     base = _read_sections(SHIPPED / ("finetune.yaml" if pretrained else "default.yaml"))
     if given.get("train", {}).get("lora") is not None:
         base = _overlay(base, _read_sections(SHIPPED / "lora.yaml"))
-    if platform != "cpu":
-        base["train"]["dtype"] = "bfloat16"
+    base["train"]["dtype"] = _default_dtype(platform)
     if pretrained:
         if (folder := Path(pretrained).expanduser()).is_dir():  # One spelling, for resuming.
             pretrained = str(folder.resolve())
@@ -157,6 +176,10 @@ def _new_values(name: str | None, file: Values, changes: Values, platform: str) 
     data = to_values(from_values(DataConfig, values.get("data", {}), "data"))
     values |= {"pretrained": pretrained, "revision": commit, "revision_name": revision}
     return values | {"data": data, "upcycled": bool(experts)}
+
+
+def _default_dtype(platform: str) -> str:
+    return "float32" if platform == "cpu" else "bfloat16"
 
 
 def _tokenizer_of(values: Values) -> Tokenizer:

@@ -1,6 +1,7 @@
 import random
 import signal
 import time
+from operator import itemgetter
 
 from tests.survival.processes import finished, running, saved_steps, size_of, wait_for
 from tests.train.common import assert_same_run, metrics
@@ -62,4 +63,6 @@ def test_twenty_kills_change_no_bit(scratch, command, unbroken, tmp_path):
     assert (code, f"resuming after step {resumed_after}" in said) == (0, True), said
     assert_same_run(out, unbroken)
     assert [line["step"] for line in metrics(out, "timing.jsonl")] == list(range(1, 151))
-    assert {path.name for path in (out / "checkpoints").iterdir()} == {"140", "150"}
+    best = min((line for line in metrics(out) if "eval_loss" in line), key=itemgetter("eval_loss"))
+    kept = {path.name for path in (out / "checkpoints").iterdir()}
+    assert kept == {"140", "150", str(best["step"])}

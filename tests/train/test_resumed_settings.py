@@ -12,7 +12,7 @@ from moe_jax.train.config import MeshConfig
 from moe_jax.train.models import first_model
 from moe_jax.train.resuming import require_same_run
 from moe_jax.train.run_folder import RunFolder
-from moe_jax.train.settings import load_config, override, resumed_config
+from moe_jax.train.settings import fit_to_devices, load_config, override, resumed_config
 from tests.hf.checkpoints import GRANITE_SETTINGS, granite_tensors, write
 from tests.train.common import CHAT, STORED, chat_tokenizer
 
@@ -39,9 +39,16 @@ def test_it_keeps_its_settings_but_for_those_given(name, tmp_path):
 
 def test_a_mesh_is_kept_or_replaced_whole(tmp_path):
     run = recorded(tmp_path, None, "mesh.expert=4")
-    assert resumed_config(run, None, [], devices=4)[0].mesh == MeshConfig(expert=4)
-    assert resumed_config(run, None, ["mesh.data=2"], devices=8)[0].mesh == MeshConfig(data=2)
-    assert resumed_config(run, None, [], devices=1)[0].mesh == MeshConfig()
+
+    def mesh_on(devices, *keys):
+        config, _ = resumed_config(run, None, keys)
+        config = fit_to_devices(config, None, keys, resumes=True, platform="gpu", devices=devices)
+        assert config.train.dtype == "float32"
+        return config.mesh
+
+    assert mesh_on(4) == mesh_on(1, "mesh.expert=4") == MeshConfig(expert=4)
+    assert mesh_on(8, "mesh.data=2") == MeshConfig(data=2)
+    assert mesh_on(1) == MeshConfig()
 
 
 @pytest.mark.parametrize(

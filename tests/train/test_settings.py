@@ -14,7 +14,7 @@ from moe_jax.routing.presets import PRESETS
 from moe_jax.train.config import RunConfig
 from moe_jax.train.models import abstract_model
 from moe_jax.train.schema import from_values, to_values
-from moe_jax.train.settings import load_architecture, load_config
+from moe_jax.train.settings import fit_to_devices, load_architecture, load_config
 from tests.hf.checkpoints import GRANITE_SETTINGS, granite_tensors, write
 from tests.train.common import refusal
 
@@ -126,6 +126,8 @@ def test_an_accelerator_computes_in_bfloat16_unless_told_otherwise(platform, key
     config, _ = load_config(None, keys, platform=platform)
     assert config.train.dtype == dtype
     assert load_architecture(None, keys, platform=platform) == config
+    early, _ = load_config(None, keys)
+    assert fit_to_devices(early, None, keys, resumes=False, platform=platform, devices=1) == config
 
 
 def test_only_training_from_scratch_has_demonstration_data(tmp_path, caplog):
