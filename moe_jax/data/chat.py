@@ -5,7 +5,6 @@ given. Answers share a sample as long as the template leaves the earlier ones as
 """
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Mapping
@@ -26,6 +25,13 @@ class Sample(NamedTuple):
     """The template has written no token that ends the last span."""
 
 
+class Closing(NamedTuple):
+    token: str | None
+    """The one that ends a plain answer."""
+    trailer: str
+    """What the template writes after the end of a last answer."""
+
+
 class ControlTokens(NamedTuple):
     """The texts of a tokenizer's added tokens."""
 
@@ -39,6 +45,7 @@ class ChatFormat:
         self.template, self.tokens = template, tokens
         longest_first = sorted(filter(str.strip, tokens.is_special), key=len, reverse=True)
         self._token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._closings: dict[tuple[bool | str, ...], Closing] = {}
 
     def samples(self, conversation: Conversation) -> list[Sample]:
         """Refuses a conversation of which the template would leave out any text."""
@@ -78,7 +85,7 @@ class ChatFormat:
     @property
     def end_of_turn(self) -> str | None:
         """The token with which the template closes an answer."""
-        return self._closing[0]
+        return self._closing(Conversation("", [])).token
 
     def _writes_none(
         self, spelling: Spelling, conversation: Conversation, samples: list[Sample]
@@ -92,18 +99,19 @@ class ChatFormat:
 
     def _samples(self, conversation: Conversation) -> list[Sample]:
         samples: list[Sample] = []
+        closing = self._closing(conversation)
         for index, message in enumerate(conversation.messages):
             if message["role"] != "assistant" or index in conversation.untrained:
                 continue
             text, start = self._as_last_turn(conversation, index)
-            end, is_open = self._end(text, start)
-            if earlier := samples and self._carried_over(samples[-1], text):
+            end, is_open = self._end(text, start, closing)
+            if earlier := samples and self._carried_over(samples[-1], text, closing):
                 samples.pop()
             samples.append(Sample(text, [*(earlier or []), (start, end)], index, is_open))
         if samples[-1].last_turn + 1 < len(conversation.messages):
             with contextlib.suppress(InputError):  # Nothing is learnt from these messages.
                 text = self.template.render(conversation)
-                if spans := self._carried_over(samples[-1], text):
+                if spans := self._carried_over(samples[-1], text, closing):
                     samples[-1] = Sample(text, spans, samples[-1].last_turn)
         return [self._closed(sample) for sample in samples]
 
@@ -127,9 +135,9 @@ class ChatFormat:
             return answered, _shared_start(asked, answered)
         return history + turn, len(history) + _shared_start(header, turn)
 
-    def _end(self, text: str, start: int) -> tuple[int, bool]:
+    def _end(self, text: str, start: int, closing: Closing) -> tuple[int, bool]:
         """Where the answer that starts at `start` ends, and whether it is open."""
-        closer, trailer = self._closing
+        closer, trailer = closing
         body = text.removesuffix(trailer)
         found = list(self._token.finditer(body, start))
         if found and not body[found[-1].end() :].strip():
@@ -140,7 +148,9 @@ class ChatFormat:
                 return found[-1].end(), False
         return max(len(body), start), True
 
-    def _carried_over(self, sample: Sample, text: str) -> list[tuple[int, int]] | None:
+    def _carried_over(
+        self, sample: Sample, text: str, closing: Closing
+    ) -> list[tuple[int, int]] | None:
         """The spans of `sample`, if `text` goes on from them."""
         *spans, (start, end) = sample.spans
         if not text.startswith(sample.text[:end]):
@@ -149,7 +159,7 @@ class ChatFormat:
             return sample.spans
         # Some templates close a turn only by opening the next.
         opener = self._token.search(text, end)
-        follows = opener and not text[end : opener.start()].strip() and not self.end_of_turn
+        follows = opener and not text[end : opener.start()].strip() and not closing.token
         if opener and follows and self.tokens.is_special[opener.group()]:
             return [*spans, (start, opener.end())]
         return None if self.tokens.end_of_text else sample.spans
@@ -162,20 +172,28 @@ class ChatFormat:
         text = sample.text + self.tokens.end_of_text
         return Sample(text, [*spans, (start, len(text))], sample.last_turn)
 
-    @functools.cached_property
-    def _closing(self) -> tuple[str | None, str]:
-        """The token that ends a plain answer, and what the template writes after it."""
-        roles = ("user", "assistant", "user")
-        probe = Conversation(
-            "", [{"role": r, "content": f"{MARK}{i}"} for i, r in enumerate(roles)]
-        )
+    def _closing(self, conversation: Conversation) -> Closing:
+        """Found once for each kind of conversation, since a template may need its fields."""
+        system = [message for message in conversation.messages[:1] if message["role"] == "system"]
+        kind = bool(system), bool(conversation.tools), *conversation.variables
+        if kind not in self._closings:
+            roles = ["system"] * len(system) + ["user", "assistant", "user"]
+            messages = [
+                {"role": role, "content": f"{MARK}{i}"}
+                for i, role in enumerate(roles, -len(system))
+            ]
+            self._closings[kind] = self._find_closing(conversation._replace(messages=messages))
+        return self._closings[kind]
+
+    def _find_closing(self, probe: Conversation) -> Closing:
         for spelling in spellings(probe):
             with contextlib.suppress(InputError):
-                texts = [self.template.render(spelling.apply(probe), n, n == 3) for n in (2, 3)]
+                spelt = spelling.apply(probe)
+                texts = self.template.render(spelt, -1), self.template.render(spelt, ask=True)
                 require(all(f"{MARK}0" in t and f"{MARK}1" in t for t in texts), "")
                 break
         else:
-            return None, ""
+            return Closing(None, "")
         last, inner = (text.rpartition(f"{MARK}1")[2] for text in texts)
         before, _, after = texts[0].partition(f"{MARK}0")
         # Some templates end every rendering with end-of-text, or with the next answer's header.
@@ -185,8 +203,8 @@ class ChatFormat:
             stops = [match for match in found if match.group() in self.tokens.stops]
             others = [match for match in found if match.group() not in openers]
             for match in stops[:1] or others[-1:]:
-                return match.group(), last[match.end() :]
-        return None, last[len(last.rstrip()) :]
+                return Closing(match.group(), last[match.end() :])
+        return Closing(None, last[len(last.rstrip()) :])
 
 
 def _changed(conversation: Conversation, index: int, form: str) -> Conversation:

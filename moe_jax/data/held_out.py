@@ -69,5 +69,5 @@ class Excerpt:
         places = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
         span = np.searchsorted(self.edges, places, "right") - 1
         items = self.array[places + self.shifts[span]]
-        items[places == self.edges[span]] |= self.at_starts
+        items[places == self.edges[span]] |= items.dtype.type(self.at_starts)
         return items

@@ -25,7 +25,7 @@ def cut_into_pieces(chunks: Iterable[str], tokenizer: Tokenizer) -> Iterator[Pie
     for chunk in chunks:
         text, start = text + chunk, 0
         while len(text) - start >= PIECE_CHARACTERS + CONTEXT_CHARACTERS:
-            cut, context = _find_cut(text, start, tokenizer)
+            cut, context = _find_cut(text, start, before, tokenizer)
             yield Piece(text[start:cut], before, is_last=False)
             before, start = context, cut
         text = text[start:]
@@ -52,17 +52,24 @@ def encode_pieces(pieces: Sequence[Piece], tokenizer: Tokenizer) -> Iterator[np.
         yield ids
 
 
-def _find_cut(text: str, start: int, tokenizer: Tokenizer) -> tuple[int, str]:
+def _find_cut(text: str, start: int, before: str, tokenizer: Tokenizer) -> tuple[int, str]:
     """A place near the piece's end that no token spans, and the text that leads up to it."""
     end = start + PIECE_CHARACTERS
-    near = max(end - CONTEXT_CHARACTERS, start + 1)
-    first = max(near - CONTEXT_CHARACTERS, start)
-    words = [match.end() for match in re.compile(r"\w(?=\s)").finditer(text, near, end)]
-    (whole,) = tokenizer.encode([text[first : end + CONTEXT_CHARACTERS]], marked=False)
-    for cut in (*words[::-1], *range(end, near, -1)):
-        if _starts_with(whole, tokenizer.encode([text[first:cut]], marked=False)[0]):
-            return cut, text[first:cut]
-    return end, text[first:end]
+    near, far = end - CONTEXT_CHARACTERS, end + CONTEXT_CHARACTERS
+
+    def is_clean(first: int, cut: int) -> bool:
+        return _starts_with(*tokenizer.encode([text[first:far], text[first:cut]], marked=False))
+
+    for word in reversed(list(re.compile(r"\w(?=\W)").finditer(text, near, end))):
+        if is_clean(first := word.end() - CONTEXT_CHARACTERS, word.end()):
+            return word.end(), text[first : word.end()]
+    # In a run of one letter, a token's place depends on where the run began.
+    starts = tokenizer.encode_with_offsets(before + text[start:far])[1] + start - len(before)
+    for cut in starts[(near < starts) & (starts <= end)][:-5:-1].tolist():
+        for first in range(cut - CONTEXT_CHARACTERS, cut):
+            if is_clean(first, cut):
+                return cut, text[first:cut]
+    return end, text[near:end]
 
 
 def _starts_with(ids: np.ndarray, start: np.ndarray) -> bool:

@@ -119,7 +119,7 @@ class Tokenizer:
         is_bare = conversation.without_template is not None and not self.has_chat_template
         encoded = []
         for sample in (self._concatenation if is_bare else self.chat).samples(conversation):
-            ids, starts, ends = self._encode_with_offsets(sample.text)
+            ids, starts, ends = self.encode_with_offsets(sample.text)
             is_target = np.zeros(len(ids), bool)
             for start, end in sample.spans:
                 is_target[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = (
@@ -194,7 +194,7 @@ class Tokenizer:
         tokens = ControlTokens(is_special, frozenset(stops), "".join(stops[:1]))
         return ChatFormat(ChatTemplate(sources, names), tokens)
 
-    def _encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def encode_with_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """With the characters at which each token starts and ends."""
         if self.model is None:
             ids = np.frombuffer(text.encode(), np.uint8)

@@ -1,5 +1,6 @@
 """Small tokenizers and templates, and the data's way through them."""
 
+import itertools
 import json
 import string
 
@@ -14,6 +15,32 @@ from moe_jax.data.tokenizer import Tokenizer
 from moe_jax.data.tokenizing import temporary_corpus
 
 BYTES = Tokenizer()
+LAYOUTS = [
+    {
+        "README.md": None,
+        "train.jsonl": "train",
+        "validation.jsonl": "validation",
+        "test.jsonl": None,
+    },
+    {
+        "data/train-00000-of-00002.parquet": "train",
+        "data/train-00001-of-00002.parquet": "train",
+        "data/test-00000-of-00001.parquet": None,
+    },
+    {"README.md": None, "train.json": "train", "all.json": None},
+    {"wiki.train.txt": "train", "wiki.valid.txt": "validation", "wiki.test.txt": None},
+    {"training/a.csv": "train", "dev/a.csv": "validation", "eval/a.csv": None},
+    {"my_train_file.csv": "train", "val2.csv": "validation", "my-test-file.csv": None},
+    {"dataset_info.json": None, "latest.txt": "train", "web/trains.txt": "train"},
+]
+"""Folders by the hub's conventions, with the split in which training reads each file."""
+
+
+def lay_out(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_text(name)
+    return folder
 
 
 def template(body="{{ m.content }}", close="<|done|>", first=""):
@@ -27,9 +54,11 @@ def template(body="{{ m.content }}", close="<|done|>", first=""):
     )
 
 
-def character_tokenizer(folder, chat_template=None, special=("<|open|>", "<|done|>"), **settings):
+def character_tokenizer(
+    folder, chat_template=None, special=("<|open|>", "<|done|>"), letters="", **settings
+):
     """One token for each ASCII character. `<|eot|>` ends a text."""
-    vocabulary = {character: i for i, character in enumerate(string.printable)}
+    vocabulary = {character: i for i, character in enumerate(string.printable + letters)}
     model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     model.decoder = tokenizers.decoders.Fuse()
     model.add_special_tokens(["<|eot|>", *special])
@@ -92,3 +121,39 @@ def texts_of(corpus, tokenizer=BYTES):
 
 def documents(path, **keys):
     return texts_of(load_corpus(path, **keys)[0])
+
+
+def random_record(rng):
+    """Each text is a word of its own: `said…` the assistant's, and `heard…` the others'."""
+    numbers = itertools.count()
+    said, heard = (lambda kind=kind: f"{kind}{next(numbers)}x" for kind in ("said", "heard"))
+    thinks, has_tools, inline = (rng.random() < share for share in (0.3, 0.4, 0.1))
+
+    def answer(content, **fields):
+        name = rng.choice(["reasoning_content", "thinking", "reasoning"])
+        return assistant(content, **fields, **({name: said()} if thinks else {}))
+
+    messages = []
+    for _ in range(rng.randint(1, 3)):
+        messages.append(user(heard()))
+        while has_tools and rng.random() < 0.5:
+            spell = rng.choice([json.dumps, dict])
+            calls = [call(spell({said(): said()}), said()) for _ in range(rng.choice([1, 1, 2]))]
+            messages.append(answer(rng.choice([None, "", None, said()]), tool_calls=calls))
+            messages += [tool_result(heard()) for _ in calls]
+        messages.append(answer(f"<think>{said()}</think>" * (inline and not thinks) + said()))
+    record = {"messages": messages} | ({"system": heard()} if rng.random() < 0.3 else {})
+    return record | (
+        {"tools": [tool(heard(), heard())]} if has_tools and rng.random() < 0.5 else {}
+    )
+
+
+def tool_result(content):
+    return {"role": "tool", "content": content, "name": "weather", "tool_call_id": "abcdefghi"}
+
+
+def tool(name, description):
+    city = {"type": "string", "description": "Where"}
+    parameters = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
