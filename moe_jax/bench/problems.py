@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from moe_jax.kernels.choice import find_kernel
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.common import find_kernel
 from moe_jax.kernels.dense_attention import Causal, dense_attention
 from moe_jax.kernels.experts import ExpertMatrices, apply_experts
 from moe_jax.kernels.indexer import IndexInputs, select_entries

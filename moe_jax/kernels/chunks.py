@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from moe_jax.kernels.common import ceil_div, device_class, pad_axis
+from moe_jax.kernels.common import ceil_div, pad_axis
+from moe_jax.kernels.devices import device_class
 from moe_jax.varying import vary_like
 
 Carry = TypeVar("Carry")

@@ -1,70 +1,47 @@
 """Small pieces that the operations share."""
 
-import importlib
 from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
-from moe_jax.errors import require, require_choice
+from moe_jax.errors import InputError, require_choice
 
-Implementation = Literal["reference", "xla", "gpu", "tpu"]
+Implementation = Literal[
+    "reference", "xla", "gpu", "tpu", "tokamax", "cudnn", "ragged_dot_mgpu", "splash", "megablox"
+]
+GPU_DTYPES, TPU_DTYPES = ("bfloat16", "float16"), ("bfloat16", "float32")
+
+
+class UnsupportedError(InputError):
+    """An implementation does not take these operands, though another may."""
+
+    def __init__(self, name: str, obstacle: str) -> None:
+        super().__init__(f"implementation={name!r} cannot run: {obstacle}")
 
 
 class Kernel:
-    """One operation's Pallas kernels for one kind of device. Its fields are tile sizes.
+    """One operation's fused kernels for one kind of device. Its fields are tile sizes.
 
     An operation takes one as its `implementation`, in place of a name.
     """
 
     name: Implementation
+    dtypes: tuple[str, ...]
 
     def require_support(self, obstacle: str | None) -> None:
-        require(not obstacle, f"implementation={self.name!r} cannot run: {obstacle}")
+        if obstacle:
+            raise UnsupportedError(self.name, obstacle)
+
+    def require_dtype(self, dtype: Any) -> None:
+        if dtype.name not in self.dtypes:
+            self.require_support(f"it takes {' or '.join(self.dtypes)}, not {dtype}")
 
 
 def check_implementation(name: str | None) -> None:
     require_choice("implementation", name, (*get_args(Implementation), None))
-
-
-def find_kernel(operation: str, implementation: Implementation | Kernel | None) -> Any:
-    """The `Kernels` of the operation's gpu.py or tpu.py; None for the other implementations."""
-    if isinstance(implementation, Kernel):
-        return implementation
-    check_implementation(implementation)
-    if implementation not in ("gpu", "tpu"):
-        return None
-    require(
-        implementation == "tpu" or has_mosaic_gpu(),
-        f"implementation='gpu' cannot run: it needs jax 0.11.2 or later, not {jax.__version__}",
-    )
-    # Imported late: Pallas takes a while to load, and a CPU run needs none of it.
-    return importlib.import_module(f"moe_jax.kernels.{operation}.{implementation}").Kernels()
-
-
-def has_mosaic_gpu() -> bool:
-    return jax.__version_info__ >= (0, 11, 2)
-
-
-def current_device() -> Any:
-    return jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
-
-
-def device_class() -> str:
-    """Of the mesh's device, or the default one: "cpu", "tpu", "gpu" (Hopper) or "other"."""
-    device = current_device()
-    if device.platform in ("cpu", "tpu"):
-        return device.platform
-    hopper = any(chip in device.device_kind for chip in ("H100", "H200", "H800", "H20"))
-    return "gpu" if hopper else "other"
-
-
-def dtype_obstacle(name: str, dtype: Any) -> str | None:
-    """Tensor cores take 16-bit floats, and a TPU has no float16."""
-    other = jnp.dtype(jnp.float16 if name == "gpu" else jnp.float32)
-    return None if dtype in (jnp.bfloat16, other) else f"it takes bfloat16 or {other}, not {dtype}"
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -101,3 +78,21 @@ def trim_to(x: Array, shape: tuple[int, ...]) -> Array:
 def take_rows(source: Array, rows: Array, empty: int = 0) -> Array:
     """An index out of range, -1 too, gives `empty`."""
     return source.at[rows].get(mode="fill", fill_value=empty, wrap_negative_indices=False)
+
+
+@jax.custom_jvp
+def pick(x: Float[Array, "*rows n"], columns: Int[Array, "*rows k"]) -> Float[Array, "*rows k"]:
+    """A few columns of each row, and zero for one out of range. The gradient is no scatter-add."""
+    fill: Any = {"mode": "fill", "fill_value": 0}
+    return jnp.take_along_axis(x, jnp.where(columns < 0, x.shape[-1], columns), axis=-1, **fill)
+
+
+@pick.defjvp
+def _pick_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    is_picked = primals[1][..., None] == jnp.arange(primals[0].shape[-1])
+    return pick(*primals), jnp.where(is_picked, tangents[0][..., None, :], 0).sum(-1)
+
+
+def sum_rows(source: Array, rows: Int[Array, "items k"]) -> Array:
+    """Unlike a scatter-add, a gather needs no atomic adds, and its sum is deterministic."""
+    return take_rows(source, rows).sum(1, dtype=jnp.float32).astype(source.dtype)

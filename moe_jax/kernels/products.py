@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax.invariance import is_strict
-from moe_jax.kernels.common import device_class
+from moe_jax.kernels.devices import device_class
 from moe_jax.varying import vary_together
 
 
@@ -62,6 +62,35 @@ def _narrow_backward(operands: tuple[Array, Array], dy: Array) -> tuple[Array, A
 
 _narrow_matmul = jax.custom_vjp(_matmul)
 _narrow_matmul.defvjp(lambda *operands: (_matmul(*operands), operands), _narrow_backward)
+
+
+def exact_project(
+    x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"]
+) -> Float[Array, "*tokens b"]:
+    """`x @ matrix` to float32's precision. By default, accelerators round to 8 or 11 bits."""
+    if x.dtype == jnp.bfloat16 and device_class() != "cpu" and not is_strict():
+        rows, matrix = vary_together((x.reshape(-1, x.shape[-1]), matrix.astype(jnp.float32)))
+        return _in_three_parts(rows, matrix).reshape(*x.shape[:-1], matrix.shape[1])
+    return jnp.matmul(x.astype(jnp.float32), matrix, precision=lax.Precision.HIGHEST)
+
+
+@jax.custom_vjp
+def _in_three_parts(rows: Array, matrix: Array) -> Array:
+    """A float32 is the sum of three bfloat16s, which tensor cores multiply exactly."""
+    parts = []
+    for _ in range(3):
+        parts.append(lax.reduce_precision(matrix, exponent_bits=8, mantissa_bits=7))
+        matrix -= parts[-1]
+    high, middle, low = jnp.split(_matmul(rows, jnp.concatenate(parts, axis=1)), 3, axis=1)
+    return high + (middle + low)
+
+
+def _three_parts_backward(operands: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    # The rows' gradient is rounded to bfloat16 in any case.
+    return _narrow_backward(operands, dy)[0], _in_three_parts(operands[0].T, dy)
+
+
+_in_three_parts.defvjp(lambda *x: (_in_three_parts(*x), x), _three_parts_backward)
 
 
 def as_bits(x: Array, dtype: jnp.dtype) -> Array:

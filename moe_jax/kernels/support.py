@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels.chunks import Span, add_rows, chunk_budget, even_chunk, slice_rows
-from moe_jax.kernels.common import device_class, pad_axis, round_up
+from moe_jax.kernels.common import pad_axis, round_up
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import product
 
 Carry = TypeVar("Carry")

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.errors import require
 from moe_jax.kernels.products import project
+from moe_jax.kernels.tags import tag
 from moe_jax.layers.adapter import Adapter
 from moe_jax.sharding import Axes, Cut, Layout, new_weight
 from moe_jax.sharding.weights import Cuts
@@ -56,7 +57,12 @@ def layer_input(
 def rms(x: Array, eps: float | Array) -> Array:
     """`x` over its root mean square, in float32."""
     x = x.astype(jnp.float32)
-    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+    return x * inverse_rms(x, eps)
+
+
+def inverse_rms(x: Float[Array, "*tokens d"], eps: float | Array) -> Float[Array, "*tokens 1"]:
+    x = x.astype(jnp.float32)
+    return lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
 class Linear(nnx.Module):
@@ -92,11 +98,11 @@ class Linear(nnx.Module):
         self.adapter: Adapter | None = nnx.data(None)
 
     def __call__(self, x: Float[Array, "*tokens d_in"]) -> Float[Array, "*tokens d_out"]:
-        return self.in_float32(x).astype(x.dtype)
+        return tag(self._add_bias(self._product(x)).astype(x.dtype), "projections")
 
     def in_float32(self, x: Float[Array, "*tokens d_in"]) -> Float[Array, "*tokens d_out"]:
         """The result before it is rounded."""
-        return self._add_bias(self._product(x))
+        return tag(self._add_bias(self._product(x)), "projections")
 
     def reduce(
         self, x: Float[Array, "batch seq own_inputs"], layout: Layout
@@ -105,7 +111,7 @@ class Linear(nnx.Module):
         if not layout.tensor:
             return self(x)
         y = layout.scatter_tokens(self._product(x).astype(x.dtype))
-        return self._add_bias(y).astype(x.dtype)
+        return tag(self._add_bias(y).astype(x.dtype), "projections")
 
     def matrix(self) -> Float[Array, "d_in d_out"]:
         return self.kernel[...] if self.adapter is None else self.adapter.merged(self.kernel[...])

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_integers
 from moe_jax.kernels.common import Implementation, check_implementation
-from moe_jax.kernels.experts import ExpertExtras, ExpertMatrices, SwiGLU, apply_experts
+from moe_jax.kernels.experts import ExpertExtras, ExpertMatrices, SwiGLU
+from moe_jax.kernels.experts.api import apply_within
 from moe_jax.kernels.experts.mlp import Activation, is_elementwise
 from moe_jax.layers.adapter import Adapter
 from moe_jax.layers.basic import Linear, init_matrix, layer_input, model_cut
@@ -20,7 +21,7 @@ from moe_jax.layers.mlp import MLP
 from moe_jax.layers.router import Router
 from moe_jax.routing import RouterConfig, RouterStats, Routing
 from moe_jax.sharding import Axes, Cut, Layout, Shard, new_weight
-from moe_jax.sharding.experts import exchange_experts
+from moe_jax.sharding.exchange import exchange_experts
 
 
 class Experts(nnx.Module):
@@ -61,9 +62,9 @@ class Experts(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch seq d_model"], routing: Routing, layout: Layout
     ) -> Float[Array, "batch seq d_model"]:
-        def apply(x: Array, experts: Array, weights: Array, own: Any) -> Array:
+        def apply(room: int, x: Array, experts: Array, weights: Array, own: Any) -> Array:
             options: Any = {"activation": self.activation, "implementation": self.implementation}
-            return apply_experts(x, experts, weights, *own, layer=self.layer, **options)
+            return apply_within(room, x, experts, weights, *own, layer=self.layer, **options)
 
         tokens, experts, weights = (
             lax.collapse(a, 0, 2) for a in (x, routing.experts, routing.weights)

@@ -20,7 +20,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax.errors import require_integers, require_numbers
-from moe_jax.layers.basic import RMSNorm, init_matrix, rms
+from moe_jax.kernels.products import exact_project
+from moe_jax.layers.basic import RMSNorm, init_matrix, inverse_rms
 from moe_jax.sharding import Axes
 
 Streams = Float[Array, "batch seq streams d_model"]
@@ -62,13 +63,16 @@ class _StreamGates(nnx.Module):
         self.base = nnx.Param(jnp.concatenate(base).astype(jnp.float32))
         self.scale = nnx.Param(jnp.full(len(base), 0.01, jnp.float32))
 
+    @jax.named_scope("hyper_connection")
     def _logits(self, streams: Streams) -> Float[Array, "logits tokens"]:
         """Tokens come last, so that the many small operations on them vectorise."""
-        flat = rms(streams.reshape(-1, self.kernel.shape[0]), self.norm_eps)
-        y = jnp.matmul(flat, self.kernel[...], precision=lax.Precision.HIGHEST)
+        flat = streams.reshape(-1, self.kernel.shape[0])
+        # Normed after the product, the streams need no float32 copy.
+        y = exact_project(flat, self.kernel[...]) * inverse_rms(flat, self.norm_eps)
         scale = jnp.concatenate([jnp.full(n, self.scale[i]) for i, n in enumerate(self.sizes)])
         return (y * scale + self.base[...]).T
 
+    @jax.named_scope("hyper_connection")
     def _read(self, streams: Streams, logits: Array, norm: RMSNorm | None) -> Array:
         shares = jax.nn.sigmoid(logits) + self.config.eps
         total = jnp.maximum(sum(jnp.unstack(shares)), 1e-15)[None]
@@ -120,6 +124,7 @@ class HyperConnection(_StreamGates):
         gains = _per_token(2 * jax.nn.sigmoid(write), streams)
         mixing, totals = (_per_token(x, streams) for x in self._sinkhorn(mixing.reshape(n, n, -1)))
 
+        @jax.named_scope("hyper_connection")
         def write_back(y: Array) -> Streams:
             mixed = [
                 gains[:, :, j, None] * y
@@ -130,6 +135,7 @@ class HyperConnection(_StreamGates):
 
         return self._read(streams, read, norm), write_back
 
+    @jax.named_scope("hyper_connection")
     def _sinkhorn(
         self, logits: Float[Array, "n n tokens"]
     ) -> tuple[Array, Float[Array, "n tokens"]]:

@@ -22,6 +22,7 @@ from moe_jax.layers.moe import MoE
 from moe_jax.models.block import Block, LayerStats, Tokens
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.mtp import MultiTokenPredictor, Readout
+from moe_jax.models.remat import Remat
 from moe_jax.models.replay import check_replay, is_faulty
 from moe_jax.models.selections import Selections
 from moe_jax.models.stack import Stack
@@ -47,7 +48,8 @@ class Decoder(nnx.Module):
     Args:
         dtype: of the computation. Logits, norms and routing use float32 regardless.
         axes: the roles of the mesh's axes, if it is not from `make_mesh`.
-        remat: keep only each layer's input for the backward pass, and recompute the rest.
+        remat: what each layer keeps for the backward pass: a policy's name, or a `jax.checkpoint`
+            policy over its tags. True keeps its input and its choices, and False everything.
         batch_invariant: give each token the same bits in any batch, in decoding and in training.
     """
 
@@ -59,7 +61,7 @@ class Decoder(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         axes: Axes | None = None,
         implementation: Implementation | None = None,
-        remat: bool = True,
+        remat: Remat = True,
         batch_invariant: bool = False,
         rngs: nnx.Rngs,
     ) -> None:

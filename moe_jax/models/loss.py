@@ -13,6 +13,7 @@ from moe_jax.errors import require_shape
 from moe_jax.kernels.common import pad_axis
 from moe_jax.models.block import LayerStats, Tokens
 from moe_jax.models.decoder import Decoder
+from moe_jax.models.remat import recomputed
 from moe_jax.models.selections import Selections
 from moe_jax.models.stack import join_stats, stack_stats
 from moe_jax.models.stats import ModelStats, TargetLoss, Totals
@@ -112,8 +113,7 @@ def _lm_loss(model: Decoder, tokens: Tokens, loss_mask: Any, totals: Totals | No
     next_token, mtp = target_loss(model.readout(residual, layout), 1), None
     if model.mtp is not None and model.config.trains_mtp:
         shifted = _shifted(tokens)
-        predict: Any = type(model.mtp).__call__
-        predict = jax.checkpoint(predict) if model.layers.remat else predict
+        predict = recomputed(type(model.mtp).__call__, model.layers.remat)
         hidden, own = predict(model.mtp, residual, model.embed(shifted), shifted)
         mtp = target_loss(hidden, 2)
         layer_stats = join_stats([layer_stats, stack_stats([LayerStats(own.router, None)])])

@@ -17,6 +17,7 @@ from moe_jax.invariance import strictly, with_gradient_of
 from moe_jax.layers.moe import MoE
 from moe_jax.models.block import Block, LayerStats, Tokens
 from moe_jax.models.config import LayerSpec
+from moe_jax.models.remat import Remat, check_remat, recomputed
 from moe_jax.models.selections import Selections
 
 
@@ -38,9 +39,10 @@ class Stack(nnx.Module):
         specs: Sequence[LayerSpec],
         make_block: Callable[..., Block],
         *,
-        remat: bool,
+        remat: Remat,
         key: Array,
     ) -> None:
+        check_remat(remat)
         self.num_layers, self.remat = len(specs), remat
         prefix, period = find_period(specs)
         keys = jax.random.split(key, len(specs))
@@ -68,12 +70,13 @@ class Stack(nnx.Module):
 
         def run(block: Block, x: Array, layer: Any, prevent_cse: bool = True) -> Any:
             inputs, own = (block, x, tokens, layer), tokens.replay.of_layer(block.config, layer)
-            recomputed = jax.checkpoint(Block.__call__, prevent_cse=prevent_cse)
+            remat = self.remat or tokens.shard.layout.invariant
+            ordinary = recomputed(Block.__call__, remat, prevent_cse=prevent_cse)
             if not tokens.shard.layout.invariant:
-                return (recomputed if self.remat else Block.__call__)(*inputs, own)
+                return ordinary(*inputs, own)
             # The ordinary code rounds differently, and might choose differently if it could.
             exact = strictly(lambda: Block.__call__(*inputs, own))
-            return with_gradient_of(exact, recomputed(*inputs, exact[1].selections))
+            return with_gradient_of(exact, ordinary(*inputs, exact[1].selections))
 
         stats = []
         for layer, block in enumerate(self.prefix):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,8 @@ class Layout:
     zigzag: bool = False
     stored_tensor: Names = ()
     """How weights lie, which in decoding is not how they are used."""
+    spare_fsdp: Names = ()
+    """The expert axes, which also split the weights outside the experts that they divide."""
     invariant: bool = False
 
     @classmethod
@@ -62,7 +65,7 @@ class Layout:
             **roles,
             zigzag=axes.zigzag and bool(roles["context"]),
             stored_tensor=roles["tensor"],
-            invariant=False,
+            spare_fsdp=roles["expert"],
         )
 
     def in_order(self) -> "Layout":
@@ -74,8 +77,12 @@ class Layout:
         return dataclasses.replace(self, rows=self.rows + self.tensor, tensor=(), invariant=True)
 
     def by_rows(self) -> "Layout":
-        """For decoding, which has no sequence to split: every axis carries rows."""
-        return dataclasses.replace(self, rows=self.axes, context=(), tensor=(), zigzag=False)
+        """For decoding, which has no sequence to split: every axis carries rows.
+
+        Weights are gathered over the expert axes on entry, and not for each token.
+        """
+        whole: Any = {"context": (), "tensor": (), "spare_fsdp": ()}
+        return dataclasses.replace(self, rows=self.axes, zigzag=False, **whole)
 
     @property
     def axes(self) -> Names:

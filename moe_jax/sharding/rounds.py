@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 Round = Callable[..., Array]
-"""`(index, plan, *operands)` gives a float32 term. `plan` holds integers, the operands floats."""
+"""`(index, plan, *operands)` gives a term. `plan` holds integers, the operands floats."""
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -9,12 +9,15 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.invariance import is_strict, stage
 from moe_jax.kernels.chunks import MASKED, even_chunk
-from moe_jax.kernels.common import ceil_div, pad_axis, round_up
+from moe_jax.kernels.common import ceil_div, pad_axis, pick, round_up
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import product, project
 from moe_jax.sharding.layout import Layout
 
 LOGIT_ROWS = 512
-"""Tokens whose logits exist at one time."""
+"""Tokens whose logits exist at one time, on a CPU."""
+LOGITS = 2**29
+"""The most that exist on an accelerator, where each chunk costs a pass over the table's gradient."""
 
 
 class Vocabulary(NamedTuple):
@@ -35,6 +38,7 @@ class Vocabulary(NamedTuple):
             table = lax.dynamic_slice_in_dim(table, layout.tensor_index * own, own)
         return cls(table, size, layout, logit_scale)
 
+    @jax.named_scope("vocabulary")
     def embed(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch own d_model"]:
         """From whole rows of ids to the device's own tokens. Unknown ids give NaN."""
         ids = self.layout.context_pieces.take(ids)
@@ -55,6 +59,7 @@ class Vocabulary(NamedTuple):
             *stage(self._summarize, logits, targets, invariant=self.layout.invariant).T
         )
 
+    @jax.named_scope("vocabulary")
     def logprobs(
         self, hidden: Float[Array, "batch own d_model"], targets: Int[Array, "batch seq"]
     ) -> Float[Array, "batch own"]:
@@ -63,7 +68,12 @@ class Vocabulary(NamedTuple):
             self.layout.gather_tokens(hidden),
             self.layout.context_pieces.take(targets),
         )
-        rows = even_chunk(targets.size, LOGIT_ROWS)
+        most = (
+            LOGIT_ROWS
+            if device_class() == "cpu"
+            else 2 ** (LOGITS // len(self.rows)).bit_length() // 2
+        )
+        rows = even_chunk(targets.size, most)
 
         def in_chunks(x: Array) -> Array:
             flat = pad_axis(lax.collapse(x, 0, 2), 0, round_up(targets.size, rows))
@@ -88,9 +98,7 @@ class Vocabulary(NamedTuple):
 
     def _summarize(self, logits: Array, targets: Array) -> Float[Array, "tokens 2"]:
         """The target's logit, or zero if another device has it; and the log-sum-exp."""
-        chosen = logits.at[jnp.arange(len(logits)), targets - self._first].get(
-            mode="fill", fill_value=0, wrap_negative_indices=False
-        )
+        chosen = pick(logits, targets[:, None] - self._first)[:, 0]
         if self.size % self.layout.size(self.layout.tensor):
             exists = self._first + jnp.arange(len(self.rows)) < self.size
             logits = jnp.where(exists, logits, MASKED)

@@ -173,4 +173,8 @@ def _axes_of(cuts: Cuts, layout: Layout) -> list[Names]:
                 f"the mesh ({describe_mesh(sizes)}) must divide {cut.name} ({cut.units})",
             )
             chosen[dimension] = names if fits else ()
+            if role == "fsdp":
+                spare = tuple(x for x in layout.spare_fsdp if not any(x in y for y in chosen))
+                divides = cut.units % layout.size(chosen[dimension] + spare) == 0
+                chosen[dimension] += spare * divides
     return chosen

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from moe_jax.kernels.common import device_class
+from moe_jax.kernels.devices import device_class
 
 PALLAS = [
     pytest.param(

@@ -7,8 +7,8 @@ import pytest
 
 from moe_jax.documents import find_documents
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.common import device_class
-from moe_jax.kernels.dense_attention import Causal, dense_attention, shipped
+from moe_jax.kernels.dense_attention import Causal, dense_attention
+from moe_jax.kernels.devices import device_class
 from tests.helpers import assert_close, normal, temporaries, value_and_grads
 from tests.kernels.back_ends import PALLAS, dtype_for, rounded, running, tolerance_for
 
@@ -59,7 +59,7 @@ def test_the_kernels_that_jax_ships(back_end, pattern, monkeypatch):
         monkeypatch.setattr(
             jax.nn, "dot_product_attention", lambda *a, implementation, **k: real(*a, **k)
         )
-    monkeypatch.setattr(shipped, "MASKED_CHUNK", 128)
+    monkeypatch.setattr("moe_jax.kernels.dense_attention.causal.MASKED_CHUNK", 128)
     # The interpreters cannot run under remat.
     monkeypatch.setattr(jax, "checkpoint", lambda function: function)
     segment_ids = np.ones((2, 140), int)

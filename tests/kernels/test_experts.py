@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_jax import ExpertExtras, ExpertMatrices, InputError, SwiGLU, apply_experts
-from moe_jax.kernels.common import find_kernel
+from moe_jax.kernels.choice import find_kernel
 from moe_jax.kernels.experts import grouped
-from moe_jax.kernels.experts.shipped import Megablox
+from moe_jax.kernels.experts.megablox import Kernels as Megablox
 from moe_jax.kernels.experts.xla import BatchedProducts
 from tests.helpers import assert_close, normal, temporaries, value_and_grads
 from tests.kernels.back_ends import PALLAS, rounded, running, tolerance_for
@@ -31,7 +31,8 @@ class Poisoned(BatchedProducts):
 def through(kernel):
     def apply(x, experts, weights, matrices, extras=None, *, activation):
         extras = extras or ExpertExtras()
-        return grouped.apply_experts(x, experts, weights, matrices, extras, activation, kernel)
+        operands = x, experts, weights, matrices, extras
+        return grouped.apply_experts(*operands, activation, experts.size, kernel)
 
     return apply
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moe_jax.kernels.choice import find_kernel
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.common import find_kernel
 from moe_jax.kernels.sparse_attention import sparse_attention
 from tests.helpers import assert_close, normal, value_and_grads
 from tests.kernels.back_ends import PALLAS, cast, dtype_for, running, tolerance_for

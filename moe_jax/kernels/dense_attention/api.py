@@ -1,15 +1,20 @@
 """The public function."""
 
+from typing import Any
+
+import jax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.invariance import is_strict
+from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.common import Implementation, Kernel, find_kernel
+from moe_jax.kernels.common import Implementation, Kernel
 from moe_jax.kernels.dense_attention import invariant, reference, xla
-from moe_jax.kernels.dense_attention.shipped import Causal
+from moe_jax.kernels.dense_attention.causal import Causal, CausalKernel
 from moe_jax.varying import vary_together
 
 
+@jax.named_scope("dense_attention")
 def dense_attention(
     queries: Float[Array, "batch seq heads d"],
     keys: Float[Array, "batch keys kv_heads d"],
@@ -25,14 +30,25 @@ def dense_attention(
     """Spans express causality, packing, windows and caches. An empty span gives zeros.
 
     A `sink` is one more logit per head, whose value is zero. `causal` describes the same spans
-    in a form that lets "gpu" and "tpu" do without a mask. Batch invariance needs `origin`, the
+    in a form that lets kernels do without a mask. Batch invariance needs `origin`, the
     first key of each query's document, where a span may start after it.
     """
     queries, keys, values, span, sink = vary_together((queries, keys, values, span, sink))
     if is_strict():
         origin = span.first if origin is None else origin
         return invariant.attend([queries, keys, values], span, origin, sink, scale)
-    if kernel := find_kernel("dense_attention", implementation):
-        return kernel.attend([queries, keys, values], span, sink, scale, causal)
-    attend = reference.attend if implementation == "reference" else xla.attend
-    return attend(queries, keys, values, span, sink, scale)
+    if implementation == "reference":
+        return reference.attend(queries, keys, values, span, sink, scale)
+
+    def attend(kernel: Any, qkv: list[Array], span: Span, sink: Array | None) -> Array:
+        is_default = implementation is None and isinstance(kernel, CausalKernel)
+        if is_default and kernel.wastes_work(queries.shape[1], causal):
+            kernel.require_support("there are too few queries")
+        if kernel is None:
+            return xla.attend(qkv[0], qkv[1], qkv[2], span, sink, scale)
+        kernel.require_dtype(queries.dtype)
+        return kernel.attend(qkv, span, sink, scale, causal)
+
+    return run_chosen(
+        "dense_attention", implementation, attend, [queries, keys, values], span, sink
+    )

@@ -12,6 +12,7 @@ from moe_jax.kernels.chunks import MASKED, Span, add_rows, even_chunk, over_chun
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.products import product
 from moe_jax.kernels.softmax import RunningSoftmax
+from moe_jax.kernels.tags import tag
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(5,))
@@ -40,6 +41,7 @@ def _forward(
 
     chunk_size = _block_size(queries.shape[1])
     _, (output, log_mass) = over_chunks(attend_chunk, None, (queries, span), chunk_size)
+    output, log_mass = tag((output, log_mass), "attention")
     return output, (queries, keys, values, span, sink, output, log_mass)
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_shape
 from moe_jax.invariance import is_strict
-from moe_jax.kernels.common import Implementation, Kernel, device_class, dtype_obstacle, find_kernel
+from moe_jax.kernels.choice import run_chosen
+from moe_jax.kernels.common import Implementation, Kernel
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.experts import cpu, grouped, reference
 from moe_jax.kernels.experts.mlp import (
     Activation,
@@ -19,18 +20,13 @@ from moe_jax.kernels.experts.mlp import (
     SwiGLU,
     is_elementwise,
 )
-from moe_jax.kernels.experts.products import GroupedProducts
-from moe_jax.kernels.experts.shipped import HopperRaggedDot, Megablox
+from moe_jax.kernels.experts.products import Fused
 from moe_jax.kernels.experts.sorting import most_rows
 from moe_jax.kernels.experts.xla import BatchedProducts
 from moe_jax.varying import vary_together
 
-SHIPPED: dict[str, Any] = {"gpu": HopperRaggedDot(), "tpu": Megablox()}
-"""The defaults. Unlike the fused kernels, they have run on their hardware."""
-
 
 @partial(jax.jit, static_argnames=("activation", "implementation"))
-@jax.named_scope("experts")
 def apply_experts(
     x: Float[Array, "tokens d_model"],
     experts: Int[Array, "tokens k"],
@@ -51,7 +47,25 @@ def apply_experts(
     With `layer`, the matrices are a stack of layers and there is no gradient. A CPU then
     reads only the chosen experts, where slicing the layer would copy them all.
     """
-    fused = find_kernel("experts", implementation)
+    options: Any = {"activation": activation, "implementation": implementation, "layer": layer}
+    return apply_within(experts.size, x, experts, weights, matrices, extras, **options)
+
+
+@partial(jax.jit, static_argnames=("room", "activation", "implementation"))
+@jax.named_scope("experts")
+def apply_within(
+    room: int,
+    x: Array,
+    experts: Array,
+    weights: Array,
+    matrices: ExpertMatrices,
+    extras: ExpertExtras,
+    *,
+    activation: Activation,
+    implementation: Implementation | Kernel | None,
+    layer: Array | None,
+) -> Array:
+    """`apply_experts` with buffers for only `room` assignments. No more ids may name an expert."""
     stacks = matrices
     if layer is not None:
         matrices = ExpertMatrices(*(stack[layer] for stack in stacks))
@@ -66,30 +80,24 @@ def apply_experts(
     if implementation == "reference":
         return reference.apply_experts(*operands, activation)
 
-    if fused is not None:
-        fused.require_support(
-            dtype_obstacle(fused.name, x.dtype)
-            or _size_obstacle(fused, experts, matrices)
-            or (None if is_elementwise(activation) else "the activation must be elementwise")
-        )
-        return grouped.apply_experts(*operands, activation, fused)
+    def on_cpu(*operands: Any) -> Array:
+        if layer is not None and device_class() == "cpu":
+            return cpu.apply_layer(*operands[:3], stacks, extras, activation, room, layer)
+        return cpu.apply_experts(*operands, activation, room)
 
-    device = "cpu" if is_strict() else device_class()  # That loop fixes the order of every sum.
-    kernel: GroupedProducts = BatchedProducts()
-    if implementation is None and device in SHIPPED:
-        shipped = SHIPPED[device]
-        fits = not _size_obstacle(shipped, experts, matrices)
-        kernel = shipped if fits and shipped.takes(x.dtype, *matrices.gate.shape[1:]) else kernel
-    if device == "cpu" and layer is not None:
-        return cpu.apply_layer(*operands[:3], stacks, extras, activation, layer)
-    if device == "cpu":
-        return cpu.apply_experts(*operands, activation)
-    # A host with an accelerator may still place this call on its CPU.
-    return lax.platform_dependent(
-        *operands,
-        cpu=lambda *operands: cpu.apply_experts(*operands, activation),
-        default=lambda *operands: grouped.apply_experts(*operands, activation, kernel),
-    )
+    def in_groups(kernel: Any, *operands: Any) -> Array:
+        if kernel:
+            kernel.require_dtype(x.dtype)
+            rows = most_rows(room, len(matrices.gate), kernel.tile)
+            if rows * max(x.shape[1], 2 * matrices.gate.shape[2]) >= 2**31:
+                kernel.require_support("its sorted rows would pass 2**31 elements")
+            if isinstance(kernel, Fused) and not is_elementwise(activation):
+                kernel.require_support("the activation must be elementwise")
+        return grouped.apply_experts(*operands, activation, room, kernel or BatchedProducts())
+
+    if is_strict():  # That loop fixes the order of every sum.
+        return on_cpu(*operands)
+    return run_chosen("experts", implementation, in_groups, *operands, on_cpu=on_cpu)
 
 
 def _check_shapes(x: Array, experts: Array, weights: Array, matrices: ExpertMatrices) -> None:
@@ -114,9 +122,3 @@ def _check_extras(matrices: ExpertMatrices, extras: ExpertExtras) -> None:
             rank = extras.left[i].shape[-1]
             require_shape(f"extras.left.{name}", extras.left[i], (num_experts, inputs, rank))
             require_shape(f"extras.right.{name}", extras.right[i], (num_experts, rank, outputs))
-
-
-def _size_obstacle(kernel: GroupedProducts, experts: Array, matrices: ExpertMatrices) -> str | None:
-    rows = most_rows(experts.size, len(matrices.gate), kernel.tile)
-    is_addressable = rows * max(matrices.gate.shape[1:]) < 2**31
-    return None if is_addressable else "its sorted rows would pass 2**31 elements"

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, Int
 from moe_jax.kernels.experts.mlp import Activation, ExpertExtras, ExpertMatrices, weighted_hidden
 from moe_jax.kernels.experts.schedule import Tile, Visit, make_schedule, over_experts, tile_heights
 from moe_jax.kernels.products import as_bits, outer_product, product, project
+from moe_jax.kernels.tags import tag
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(5,))
+@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def apply_experts(
     x: Float[Array, "tokens d_model"],
     experts: Int[Array, "tokens k"],
@@ -21,8 +22,9 @@ def apply_experts(
     matrices: ExpertMatrices,
     extras: ExpertExtras,
     activation: Activation,
+    room: int,
 ) -> Float[Array, "tokens d_model"]:
-    return _forward(x, experts, weights, matrices, extras, activation)[0]
+    return _forward(x, experts, weights, matrices, extras, activation, room)[0]
 
 
 def apply_layer(
@@ -32,10 +34,11 @@ def apply_layer(
     stacks: ExpertMatrices,
     extras: ExpertExtras,
     activation: Activation,
+    room: int,
     layer: Array,
 ) -> Array:
     """The forward pass with one layer of matrices [layers, experts, ...]."""
-    return _forward(x, experts, weights, stacks, extras, activation, (layer,))[0]
+    return _forward(x, experts, weights, stacks, extras, activation, room, (layer,))[0]
 
 
 def _forward(
@@ -45,11 +48,12 @@ def _forward(
     matrices: ExpertMatrices,
     extras: ExpertExtras,
     activation: Activation,
+    room: int,
     layer: tuple[Array, ...] = (),
 ) -> tuple[Array, Any]:
     num_experts, _, d_expert = matrices.gate.shape[-3:]
-    heights = tile_heights(experts.size, matrices.gate.shape)
-    schedule = make_schedule(experts, num_experts, heights)
+    heights = tile_heights(room, matrices.gate.shape)
+    schedule = tag(make_schedule(experts, num_experts, room, heights), "routing")
     k = experts.shape[1]
 
     def run_expert(visit: Visit, carry: Any) -> Any:
@@ -78,10 +82,17 @@ def _forward(
     blank = as_bits(jnp.zeros((len(schedule.assignments), 2 * d_expert)), x.dtype)
     start = jnp.zeros_like(x, jnp.float32), blank
     y, saved = over_experts(schedule, heights, run_expert, start)
-    return y.astype(x.dtype), (x, weights, matrices, extras, schedule, saved)
+    return y.astype(x.dtype), (
+        x,
+        weights,
+        matrices,
+        extras,
+        schedule,
+        tag(saved, "expert_projections"),
+    )
 
 
-def _backward(activation: Activation, residuals: Any, dy: Array) -> tuple[Any, ...]:
+def _backward(activation: Activation, room: int, residuals: Any, dy: Array) -> tuple[Any, ...]:
     x, weights, matrices, extras, schedule, saved = residuals
     k, d_expert = weights.shape[1], matrices.gate.shape[2]
     is_frozen = extras.left is not None
@@ -139,7 +150,7 @@ def _backward(activation: Activation, residuals: Any, dy: Array) -> tuple[Any, .
         jnp.zeros_like(weights.ravel()),
         jax.tree.map(lambda w: as_bits(jnp.zeros_like(w), w.dtype), stacks),
     )
-    heights = tile_heights(weights.size, matrices.gate.shape)
+    heights = tile_heights(room, matrices.gate.shape)
     dx, dweights, dstacks = over_experts(schedule, heights, run_expert, start)
     dstacks = jax.tree.map(lambda bits, w: bits.view(w.dtype), dstacks, stacks)
     return dx.astype(x.dtype), None, dweights.reshape(weights.shape), *dstacks

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from moe_jax.kernels.common import largest_tile
+from moe_jax.kernels.common import GPU_DTYPES, largest_tile
 from moe_jax.kernels.experts.products import Finish, Finished, Fused, Rows, Term
 from moe_jax.kernels.experts.sorting import Groups
 from moe_jax.kernels.hopper import blocks
@@ -38,7 +38,7 @@ class Kernels(Fused):
     gather: bool | None = None
     """Whether the kernels gather the tokens. None decides by the experts' width."""
 
-    name, tile = "gpu", HEIGHT
+    name, dtypes, tile = "gpu", GPU_DTYPES, HEIGHT
 
     def prepare(self, rows: Rows, d_expert: int) -> Rows:
         gather = d_expert <= GATHER_UP_TO if self.gather is None else self.gather

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.common import take_rows
+from moe_jax.kernels.common import sum_rows, take_rows
 from moe_jax.kernels.experts.mlp import Activation, ExpertExtras, ExpertMatrices, weighted_hidden
 from moe_jax.kernels.experts.products import Finished, GroupedProducts, Rows, Term, add_up
 from moe_jax.kernels.experts.sorting import Groups, sort_into_groups
 from moe_jax.kernels.experts.xla import BatchedProducts
+from moe_jax.kernels.tags import tag
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+@partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
 def apply_experts(
     x: Float[Array, "tokens d_model"],
     experts: Int[Array, "tokens k"],
@@ -23,9 +24,10 @@ def apply_experts(
     matrices: ExpertMatrices,
     extras: ExpertExtras,
     activation: Activation,
+    room: int,
     kernel: GroupedProducts,
 ) -> Float[Array, "tokens d_model"]:
-    return _forward(x, experts, weights, matrices, extras, activation, kernel, save=False)[0]
+    return _forward(x, experts, weights, matrices, extras, activation, room, kernel, save=False)[0]
 
 
 def _forward(
@@ -35,6 +37,7 @@ def _forward(
     matrices: ExpertMatrices,
     extras: ExpertExtras,
     activation: Activation,
+    room: int,
     kernel: GroupedProducts,
     save: bool = True,
 ) -> tuple[Array, Any]:
@@ -44,21 +47,30 @@ def _forward(
 
     mlp = ExpertMatrices(*(stack.astype(x.dtype) for stack in matrices))
     groups = sort_into_groups(
-        experts, len(mlp.gate), tile=kernel.tile, multiple=kernel.row_multiple
+        experts, len(mlp.gate), room, tile=kernel.tile, multiple=kernel.row_multiple
     )
+    groups = tag(groups, "routing")
     rows, weight = _sorted(x, groups, kernel, mlp), take_rows(weights.ravel(), groups.assignment)
     times, added = partial(_small_product, groups), []
     if not extras.is_empty:
         added = jnp.split(extras.of_gate_and_up(times, rows.gathered().array).astype(x.dtype), 2, 1)
     (hidden, *saved), _ = kernel.matmul(groups, [Term(rows, mlp[:2])], weight, activate, added)
+    saved = tag(saved, "expert_projections")
     (outputs,), _ = kernel.matmul(groups, [Term(Rows(hidden), [mlp.down])], weight)
     if not extras.is_empty:
         outputs += extras.of_down(times, hidden, weight)
-    return _combine(outputs, groups, x.dtype), (x, weight, matrices, extras, groups, saved)
+    return sum_rows(outputs, groups.row).astype(x.dtype), (
+        x,
+        weight,
+        matrices,
+        extras,
+        groups,
+        saved,
+    )
 
 
 def _backward(
-    activation: Activation, kernel: GroupedProducts, residuals: Any, dy: Array
+    activation: Activation, room: int, kernel: GroupedProducts, residuals: Any, dy: Array
 ) -> tuple[Any, ...]:
     def pull_back_activation(
         products: Sequence[Array], beside: Sequence[Array], weight: Array
@@ -98,7 +110,7 @@ def _backward(
         )
     assert dweight is not None
     dweights = take_rows(jnp.sum(dweight, axis=1) + dweight_extra, groups.row)
-    return _combine(dx, groups, x.dtype), None, dweights, dmatrices, dextras
+    return sum_rows(dx, groups.row).astype(x.dtype), None, dweights, dmatrices, dextras
 
 
 apply_experts.defvjp(_forward, _backward)
@@ -106,11 +118,6 @@ apply_experts.defvjp(_forward, _backward)
 
 def _sorted(tokens: Array, groups: Groups, kernel: GroupedProducts, mlp: ExpertMatrices) -> Rows:
     return kernel.prepare(Rows(tokens, groups.assignment // groups.row.shape[1]), mlp.gate.shape[2])
-
-
-def _combine(rows: Array, groups: Groups, dtype: Any) -> Array:
-    # A gather by the inverse permutation needs no atomic adds, so the sum is deterministic.
-    return take_rows(rows, groups.row).sum(1, dtype=jnp.float32).astype(dtype)
 
 
 def _small_product(groups: Groups, rows: Array, matrices: Array) -> Array:

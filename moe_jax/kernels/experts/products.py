@@ -80,7 +80,10 @@ class GroupedProducts(abc.ABC):
 
 
 class Unfused(GroupedProducts):
-    """From a plain grouped matmul, with all else left to XLA."""
+    """From a plain grouped matmul, with all else left to XLA.
+
+    Matrices that share their rows or their result are joined, so that each is read once.
+    """
 
     @abc.abstractmethod
     def ragged_matmul(
@@ -88,8 +91,7 @@ class Unfused(GroupedProducts):
     ) -> Array: ...
 
     @abc.abstractmethod
-    def ragged_outer(self, left: Array, right: Array, sizes: Array) -> Array:
-        """Rows past the last group must be finite."""
+    def ragged_outer(self, left: Array, right: Array, sizes: Array) -> Array: ...
 
     def matmul(
         self,
@@ -101,20 +103,19 @@ class Unfused(GroupedProducts):
         *,
         transpose: bool = False,
     ) -> Finished:
-        def times(rows: Rows, matrices: Array) -> Array:
-            result = self.ragged_matmul(rows.array, matrices, groups.sizes, transpose=transpose)
-            return groups.used(result).astype(jnp.float32)
-
-        by_term = [[times(rows, each) for each in matrices] for rows, matrices in terms]
-        products = [add_up(parts) for parts in zip(*by_term, strict=True)]
+        inputs, outputs = (2, 1) if transpose else (1, 2)
+        rows = jnp.concatenate([term.rows.array for term in terms], axis=1)
+        matrices = jnp.concatenate([jnp.concatenate(x.matrices, outputs) for x in terms], inputs)
+        joined = self.ragged_matmul(rows, matrices, groups.sizes, transpose=transpose)
+        products = [x.astype(jnp.float32) for x in jnp.split(joined, len(terms[0].matrices), 1)]
         beside = [x.astype(jnp.float32) for x in beside]
-        outputs, to_sum = finish(
-            products, beside, jnp.broadcast_to(weights[:, None], products[0].shape)
-        )
-        return Finished([x.astype(terms[0].rows.array.dtype) for x in outputs], to_sum)
+        finished = finish(products, beside, jnp.broadcast_to(weights[:, None], products[0].shape))
+        return finished._replace(outputs=[x.astype(rows.dtype) for x in finished.outputs])
 
     def outer(self, groups: Groups, left: Rows, rights: Sequence[Rows], dtype: Any) -> list[Array]:
-        return [self.ragged_outer(left.array, x.array, groups.sizes).astype(dtype) for x in rights]
+        right = jnp.concatenate([x.array for x in rights], axis=1)
+        joined = self.ragged_outer(left.array, right, groups.sizes)
+        return [x.astype(dtype) for x in jnp.split(joined, len(rights), axis=2)]
 
 
 class Fused(GroupedProducts, Kernel):

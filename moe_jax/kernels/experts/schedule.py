@@ -79,7 +79,7 @@ def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def make_schedule(
-    experts: Int[Array, "tokens k"], num_experts: int, heights: tuple[int, ...]
+    experts: Int[Array, "tokens k"], num_experts: int, room: int, heights: tuple[int, ...]
 ) -> Schedule:
     flat = flat_experts(experts, num_experts)
     sizes = group_sizes(flat, num_experts)
@@ -90,8 +90,9 @@ def make_schedule(
     visit_of_expert = jnp.append(stable_order(visited, num_experts), num_experts)
 
     sizes = sizes[visited]
+    assignments = stable_order(visit_of_expert[flat], num_experts)[:room]
     return Schedule(
-        assignments=jnp.pad(stable_order(visit_of_expert[flat], num_experts), (0, max(heights))),
+        assignments=jnp.pad(assignments, (0, max(heights))),
         experts=visited,
         starts=jnp.cumsum(sizes) - sizes,
         sizes=sizes,

@@ -52,18 +52,21 @@ class Groups(NamedTuple):
 
 
 def sort_into_groups(
-    experts: Int[Array, "tokens k"], num_experts: int, *, tile: int, multiple: int
+    experts: Int[Array, "tokens k"], num_experts: int, room: int, *, tile: int, multiple: int
 ) -> Groups:
-    """The number of rows is a `multiple`, and holds any routing."""
+    """The number of rows is a `multiple`, and holds any `room` assignments."""
     flat = flat_experts(experts, num_experts)
-    counts, order = group_sizes(flat, num_experts), stable_order(flat, num_experts)
+    order = stable_order(flat, num_experts)[:room]
+    # Counted from the sorted ids: atomic adds into a few counters would queue.
+    ids = flat[order]
+    counts = jnp.diff(jnp.searchsorted(ids, jnp.arange(num_experts + 1), method="compare_all"))
     gaps = -counts % tile
-    shift = take_rows(jnp.cumsum(gaps) - gaps, flat[order])
-    rows = round_up(most_rows(experts.size, num_experts, tile), multiple)
-    row = jnp.where(flat[order] < num_experts, jnp.arange(len(order)) + shift, -1)
+    rows = round_up(most_rows(len(order), num_experts, tile), multiple)
+    row = jnp.arange(len(order)) + take_rows(jnp.cumsum(gaps) - gaps, ids)
+    row = jnp.where(ids < num_experts, row, -1).astype(jnp.int32)
     assignment = jnp.full(rows, -1, jnp.int32)
     assignment = assignment.at[row].set(order, mode="drop", wrap_negative_indices=False)
-    row = jnp.zeros_like(order).at[order].set(row.astype(jnp.int32), unique_indices=True)
+    row = jnp.full_like(flat, -1).at[order].set(row, unique_indices=True)
     return Groups(counts + gaps, assignment, row.reshape(experts.shape))
 
 

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
-from moe_jax.kernels.common import largest_tile
+from moe_jax.kernels.common import TPU_DTYPES, largest_tile
 from moe_jax.kernels.experts.products import Finish, Finished, Fused, Rows, Term, add_up
 from moe_jax.kernels.experts.sorting import Groups
 from moe_jax.kernels.tpu import BLOCK_BYTES, LANES, compiler_params, contract
@@ -27,7 +27,7 @@ class Kernels(Fused):
     columns: int = 1024
     """At most; fewer if VMEM does not hold them."""
 
-    name = "tpu"
+    name, dtypes = "tpu", TPU_DTYPES
 
     def tiled_matmul(
         self,

@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core.primitives import add_jaxvals_p
 from jaxtyping import Array
 
-from moe_jax.kernels.common import current_device
+from moe_jax.kernels.devices import current_device
 
 MMA_ROWS = 64
 """The rows of one warpgroup's matrix product."""

@@ -1,7 +1,7 @@
 """The public functions."""
 
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,21 +10,18 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require_choice
 from moe_jax.invariance import is_strict
+from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.common import (
-    Implementation,
-    Kernel,
-    check_implementation,
-    dtype_obstacle,
-    find_kernel,
-)
+from moe_jax.kernels.common import Implementation, Kernel, check_implementation
 from moe_jax.kernels.indexer import reference, xla, xla_loss
 from moe_jax.kernels.indexer.inputs import IndexInputs, Target, Teacher
 from moe_jax.kernels.support import as_support
+from moe_jax.kernels.tags import tag
 from moe_jax.varying import vary_together
 
 
 @partial(jax.jit, static_argnames=("top_k", "implementation"))
+@jax.named_scope("indexer")
 def select_entries(
     index: IndexInputs,
     visible: Span,
@@ -36,8 +33,6 @@ def select_entries(
 
     Ties go to the lower index, so that a prefix never depends on what follows it.
     """
-    if kernel := find_kernel("indexer", implementation):
-        kernel.require_support(dtype_obstacle(kernel.name, index.queries.dtype))
     if not (count := min(top_k, index.keys.shape[1])):
         return jnp.zeros((*visible.first.shape, 0), jnp.int32)
     index, visible = vary_together((lax.stop_gradient(index), visible))
@@ -45,10 +40,17 @@ def select_entries(
         return xla.select_invariantly(index, visible, top_k)
     if implementation == "reference":
         return reference.select(index, visible, count)
-    return xla.select(index, visible, count, kernel)
+
+    def select(kernel: Any, index: IndexInputs, visible: Span) -> Array:
+        if kernel:
+            kernel.require_dtype(index.queries.dtype)
+        return xla.select(index, visible, count, kernel)
+
+    return tag(run_chosen("indexer", implementation, select, index, visible), "selection")
 
 
 @partial(jax.jit, static_argnames=("target", "scale", "implementation"))
+@jax.named_scope("indexer_loss")
 def indexer_loss(
     index: IndexInputs,
     teacher: Teacher,

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from moe_jax.kernels.common import GPU_DTYPES
 from moe_jax.kernels.hopper import blocks
 from moe_jax.kernels.hopper.blocks import MMA_ROWS, PER_ROW, Ring, Role, shared_tiles
 from moe_jax.kernels.indexer.tiled import TiledScores
@@ -26,7 +27,7 @@ class Kernels(TiledScores):
     """Half of them are each multiplying warpgroup's."""
     stages: int = 4
 
-    name, rows = "gpu", MMA_ROWS
+    name, dtypes, rows = "gpu", GPU_DTYPES, MMA_ROWS
 
     def tiled_scores(self, queries: Array, weights: Array, keys: Array, needed: Array) -> Array:
         (batch, length, _), (_, count, width) = queries.shape, keys.shape

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import product
 
 Target = Literal["selected", "joint", "dense"]
@@ -31,6 +32,8 @@ class Teacher(NamedTuple):
 def sum_heads(
     dots: Float[Array, "batch seq heads keys"], weights: Float[Array, "batch seq heads"]
 ) -> Float[Array, "batch seq keys"]:
+    if device_class() != "cpu":
+        return jnp.sum(jax.nn.relu(dots) * weights[..., None], axis=2)
     # On CPU, a reduction over this middle axis takes longer than the product before it.
     terms = [
         jax.nn.relu(x) * weights[..., h, None] for h, x in enumerate(jnp.unstack(dots, axis=2))

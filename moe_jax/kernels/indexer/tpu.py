@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
+from moe_jax.kernels.common import TPU_DTYPES
 from moe_jax.kernels.indexer.tiled import TiledScores
 from moe_jax.kernels.tpu import compiler_params, contract
 
@@ -18,7 +19,7 @@ class Kernels(TiledScores):
     rows: int = 256
     columns: int = 512
 
-    name = "tpu"
+    name, dtypes = "tpu", TPU_DTYPES
 
     def tiled_scores(self, queries: Array, weights: Array, keys: Array, needed: Array) -> Array:
         def per_query(x: Array) -> Any:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from moe_jax.kernels.chunks import MASKED, over_chunks
 from moe_jax.kernels.indexer.inputs import IndexInputs, Teacher, sum_heads
 from moe_jax.kernels.support import Keys, Support, Tiling, over_support, plan_tiling
+from moe_jax.kernels.tags import tag
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -63,7 +64,8 @@ def _forward(
         (index.queries, index.weights, teacher.queries, teacher.local_log_mass, support),
         tiling.chunk,
     )
-    return total, IndexInputs(dqueries, dweights, dkeys[:, :num_entries].astype(index.keys.dtype))
+    dkeys = dkeys[:, :num_entries].astype(index.keys.dtype)
+    return total, tag(IndexInputs(dqueries, dweights, dkeys), "indexer_loss")
 
 
 def _backward(scale: float, gradient: IndexInputs, dloss: Array) -> tuple[Any, ...]:

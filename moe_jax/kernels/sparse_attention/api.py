@@ -1,6 +1,7 @@
 """The public function."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_shape
 from moe_jax.invariance import is_strict
+from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import MASKED, Span
-from moe_jax.kernels.common import Implementation, Kernel, dtype_obstacle, find_kernel
+from moe_jax.kernels.common import Implementation, Kernel
 from moe_jax.kernels.sparse_attention import invariant, reference, xla
 from moe_jax.kernels.sparse_attention.operands import Operands, attend
 from moe_jax.kernels.support import as_support, without_repeats
@@ -18,6 +20,7 @@ from moe_jax.varying import vary_together
 
 
 @partial(jax.jit, static_argnames=("window", "scale", "unique_indices", "implementation"))
+@jax.named_scope("sparse_attention")
 def sparse_attention(
     queries: Float[Array, "batch seq heads d"],
     window_kv: Float[Array, "batch history_and_seq d"],
@@ -43,8 +46,6 @@ def sparse_attention(
     Returns:
         The output; and, without a gradient, the log-sum-exp of window and sink alone.
     """
-    if kernel := find_kernel("sparse_attention", implementation):
-        kernel.require_support(dtype_obstacle(kernel.name, queries.dtype))
     batch, length, heads, width = queries.shape
     require_shape("window_kv", window_kv, (batch, max(window_kv.shape[1], length), width))
     require_shape("window_lengths", window_lengths, (batch, length))
@@ -77,5 +78,13 @@ def sparse_attention(
     elif implementation == "reference":
         output, local_log_mass = reference.attend(operands, scale)
     else:
-        output, local_log_mass = attend(operands, scale, kernel or xla)
+        output, local_log_mass = run_chosen(
+            "sparse_attention", implementation, partial(_attend, scale), operands
+        )
     return output, lax.stop_gradient(local_log_mass)
+
+
+def _attend(scale: float, kernel: Any, operands: Operands) -> tuple[Array, Array]:
+    if kernel:
+        kernel.require_dtype(operands.queries.dtype)
+    return attend(operands, scale, kernel or xla)

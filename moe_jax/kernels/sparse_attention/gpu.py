@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.common import pad_to_multiples, round_up
+from moe_jax.kernels.common import GPU_DTYPES, pad_to_multiples, round_up
 from moe_jax.kernels.sparse_attention import gpu_kernels
 from moe_jax.kernels.sparse_attention.gpu_kernels import BLOCK, Walk
 from moe_jax.kernels.sparse_attention.operands import Attended, Operands
@@ -23,7 +23,7 @@ class Kernels(PaddedPasses):
     gather_width: int = 256
     """The columns of a block of keys that are in flight at a time."""
 
-    name, head_multiple = "gpu", BLOCK
+    name, dtypes, head_multiple = "gpu", GPU_DTYPES, BLOCK
 
     def tiled_forward(self, operands: Operands, *, scale: float) -> Attended:
         table, shape = self._table(operands), operands.queries.shape

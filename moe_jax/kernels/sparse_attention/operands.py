@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.support import Support
+from moe_jax.kernels.tags import tag
 
 PerHead = Float[Array, "batch seq heads"]
 
@@ -69,7 +70,7 @@ def attend(operands: Operands, scale: float, passes: Passes) -> tuple[Array, Arr
 
 
 def _forward(operands: Operands, scale: float, passes: Passes) -> tuple[Any, Any]:
-    attended = passes.forward(operands, scale)
+    attended = tag(passes.forward(operands, scale), "attention")
     return (attended.output, attended.local_log_mass), (operands, attended)
 
 

@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from moe_jax.kernels.chunks import MASKED, Span
-from moe_jax.kernels.common import ceil_div, pad_axis, pad_to_multiples, round_up
+from moe_jax.kernels.common import TPU_DTYPES, ceil_div, pad_axis, pad_to_multiples, round_up
 from moe_jax.kernels.sparse_attention import tpu_kernels
 from moe_jax.kernels.sparse_attention.operands import Attended, Operands
 from moe_jax.kernels.sparse_attention.padded import PaddedPasses
@@ -34,7 +34,7 @@ class Kernels(PaddedPasses):
     """Entries in one product."""
     segment_bytes: int = 2**24
 
-    name, head_multiple = "tpu", 16
+    name, dtypes, head_multiple = "tpu", TPU_DTYPES, 16
 
     def tiled_forward(self, operands: Operands, *, scale: float) -> Attended:
         queries = _in_groups(operands.queries)

@@ -23,6 +23,7 @@ from moe_jax.kernels.indexer import (
 )
 from moe_jax.kernels.products import product
 from moe_jax.kernels.sparse_attention import sparse_attention
+from moe_jax.kernels.tags import tag
 from moe_jax.layers.basic import (
     Linear,
     RMSNorm,
@@ -199,7 +200,6 @@ class CompressedSparseAttention(nnx.Module):
         queries = self.query_up(latent).reshape(*position.shape, -1, self.config.head_dim)
         return self._rotate(rms(queries, self.kv_norm.eps), position).astype(latent.dtype)
 
-    @jax.named_scope("indexer")
     def _select(
         self, index: IndexInputs, visible: Span, replay: Array | None = None
     ) -> tuple[Array, Array]:
@@ -245,9 +245,8 @@ class CompressedSparseAttention(nnx.Module):
         # Values carry their keys' rotation; turning back leaves only relative positions.
         heads, down = self._rotate(heads, -position), self.output_down[...].astype(heads.dtype)
         low_rank = product("bsgi,gio->bsgo", heads.reshape(*position.shape, len(down), -1), down)
-        return self.output_up.reduce(
-            low_rank.reshape(*position.shape, -1).astype(heads.dtype), layout
-        )
+        low_rank = tag(low_rank.reshape(*position.shape, -1).astype(heads.dtype), "projections")
+        return self.output_up.reduce(low_rank, layout)
 
     @jax.named_scope("indexer")
     def _judge_indexer(

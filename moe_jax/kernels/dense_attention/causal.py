@@ -1,7 +1,6 @@
-"""What the attention kernels that JAX ships have in common.
+"""Kernels that are made for a causal pattern: cuDNN and splash.
 
-They are fastest on a plain causal pattern. Any other spans reach them as masks, for a chunk of
-queries at a time.
+Any other spans reach them as masks, for a chunk of queries at a time.
 """
 
 import abc
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from moe_jax.kernels.chunks import Span, over_chunks
-from moe_jax.kernels.common import Kernel, dtype_obstacle, pad_axis, round_up, trim_to
+from moe_jax.kernels.common import Kernel, pad_axis, round_up, trim_to
 from moe_jax.varying import differentiable_without_types
 
 MASKED_CHUNK = 2048
@@ -26,10 +25,14 @@ class Causal(NamedTuple):
     """Equal within a document. None where each row is one."""
 
 
-class ShippedAttention(Kernel, abc.ABC):
+class CausalKernel(Kernel, abc.ABC):
     block: int
     """Lengths are padded to multiples of it."""
     takes_documents: bool
+
+    def wastes_work(self, queries: int, causal: Causal | None) -> bool:
+        """In decoding, most of a block would be padding."""
+        return causal is None and queries < self.block
 
     @abc.abstractmethod
     def causal(
@@ -55,7 +58,6 @@ class ShippedAttention(Kernel, abc.ABC):
     def attend(
         self, qkv: list[Array], span: Span, sink: Array | None, scale: float, causal: Causal | None
     ) -> Array:
-        self.require_support(dtype_obstacle(self.name, qkv[0].dtype))
         shape, width = (*qkv[0].shape[:3], qkv[2].shape[3]), max(x.shape[3] for x in qkv)
 
         def in_blocks(x: Array, value: int = 0) -> Array:

@@ -6,12 +6,14 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from moe_jax.kernels.dense_attention.shipped import ShippedAttention
+from moe_jax.kernels.common import GPU_DTYPES
+from moe_jax.kernels.dense_attention.causal import CausalKernel
+from moe_jax.kernels.devices import architecture
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels(ShippedAttention):
-    name, block, takes_documents = "gpu", 64, False
+class Kernels(CausalKernel):
+    name, dtypes, block, takes_documents = "cudnn", GPU_DTYPES, 64, False
 
     def causal(
         self,
@@ -31,7 +33,8 @@ class Kernels(ShippedAttention):
     def _attend(self, qkv: list[Array], sink: Array | None, **options: Any) -> Array:
         queries, keys, values = qkv
         self.require_support("cuDNN's attention has no sinks" * (sink is not None))
-        self.require_support("cuDNN's heads are at most 256 wide" * (keys.shape[3] > 256))
+        widest = 256 if architecture() == "hopper" else 128
+        self.require_support(f"cuDNN's heads are at most {widest} wide" * (keys.shape[3] > widest))
         return jax.nn.dot_product_attention(
             queries, keys, values, implementation="cudnn", **options
         )

@@ -8,15 +8,15 @@ from jax import lax
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array
 
-from moe_jax.kernels.common import largest_tile
-from moe_jax.kernels.dense_attention.shipped import ShippedAttention
+from moe_jax.kernels.common import TPU_DTYPES, largest_tile
+from moe_jax.kernels.dense_attention.causal import CausalKernel
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels(ShippedAttention):
+class Kernels(CausalKernel):
     tile: int = 512
 
-    name, block, takes_documents = "tpu", 128, True
+    name, dtypes, block, takes_documents = "splash", TPU_DTYPES, 128, True
 
     def causal(
         self,
@@ -42,7 +42,9 @@ class Kernels(ShippedAttention):
         queries, keys, values = (x.swapaxes(0, 1) for x in qkv)
         q, kv = (largest_tile(x.shape[1], self.tile, self.block) for x in (queries, keys))
         sizes = splash.BlockSizes(q, kv, None, q, kv, None, q, kv)
-        kernel = splash.make_splash_mha_single_device(mask, block_sizes=sizes)
+        kernel = splash.make_splash_mha_single_device(
+            mask, block_sizes=sizes, residual_checkpoint_name="attention"
+        )
         # This flag only names a scope, and JAX cannot read it under jit.
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
         segments = None if documents is None else splash.SegmentIds(documents, documents)

@@ -1,0 +1,169 @@
+"""An H100's time for a compiled step, by part, under even routing.
+
+Each kernel takes the longest of its bytes, its FLOPs and a launch.
+"""
+
+import dataclasses
+import math
+import re
+from collections import defaultdict
+
+from benchmarks import hlo
+
+MEMORY, NVLINK, NETWORK = 3e12, 360e9, 45e9
+"""Bytes per second. The last is a GPU's 400 Gb/s to other hosts."""
+LAUNCH, SYNCHRONISATION, PER_HOST = 2e-6, 10e-6, 8
+SORT_PASSES = 4
+DENSE = {"bf16": 700e12, "f16": 700e12, "f32": 350e12, "highest": 50e12}
+FUSED = {
+    # From the timings that tokamax publishes. Our experts, never timed, get the same.
+    "grouped": 430e12,
+    "outer": 600e12,
+    "causal forward": 590e12,
+    "causal backward": 400e12,
+    # Never timed. Sparse attention gets its ceiling if no key is ever in the cache.
+    "sparse forward": 356e12,
+    "sparse backward": 202e12,
+    "indexer": 430e12,
+}
+TILE = 128
+FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+FREE |= {"after-all", "add-dependency", "partition-id", "replica-id"}
+PARTS = {
+    "optimizer": "optimizer",
+    "indexer_loss": "indexer's loss",
+    "select_entries": "indexer's selection",
+    "sparse_attention": "sparse attention",
+    r"dense_attention|attention/while": "causal attention",
+    r"\bexperts\b": "around the experts' products",
+    r"\bexchange\b": "around the exchange",
+    r"\brouter\b": "router",
+    "hyper_connection": "hyper-connections",
+    "vocabulary": "vocabulary",
+    r"\b(attention|ffn)\b": "projections, norms, RoPE",
+    "": "casts and copies",
+}
+PRODUCTS, COLLECTIVES = "experts' products", "collectives, at NVLink's speed"
+
+
+@dataclasses.dataclass
+class Cost:
+    seconds: float = 0
+    bytes: float = 0
+    flops: float = 0
+    kernels: float = 0
+    synchronisations: float = 0
+    network_seconds: float = 0
+    """What collectives take longer where they leave a host of 8 GPUs."""
+
+    def add(self, other, times=1):
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + times * value)
+
+
+class Roofline:
+    """`sizes` has one device's `assignments`, and the mean `causal_keys` and `sparse_keys`."""
+
+    def __init__(self, text, sizes):
+        self.sizes = sizes
+        self.parts, self.recomputed, self.kernels = (defaultdict(Cost) for _ in range(3))
+        self.scheduled_seconds = self._walk(hlo.parse(text), 1, None)
+        """With collectives running beside the kernels that XLA put between their start and end."""
+
+    def _walk(self, instructions, times, outer):
+        now, links_free, ends = 0, 0, {}
+        for each in instructions:
+            if each.op.endswith("-done"):
+                now = max(now, ends.get(each.operands[0].name, 0))
+            if each.op in FREE or each.op.endswith("-done"):
+                continue
+            part = next(name for scope, name in PARTS.items() if re.search(scope, each.scopes))
+            part = outer if outer and part == PARTS[""] else part
+            if each.op in ("while", "conditional", "call", "async-start"):
+                trips, waits = self._trips(each, part)
+                self.parts[part].add(Cost(waits * SYNCHRONISATION, synchronisations=waits), times)
+                now += waits * SYNCHRONISATION
+                now += trips and trips * self._walk(each.body, times * trips, part)
+                continue
+            part, cost = self._price(each, part)
+            self.parts[part].add(cost, times)
+            self.recomputed[part].add(cost, times * ("rematted" in each.scopes))
+            results = " ".join(f"{x.dtype}{list(x.dims)}" for x in each.results[:3])
+            self.kernels[part, each.name, results, each.scopes].add(cost, times)
+            if part == COLLECTIVES:
+                ends[each.name] = links_free = max(now, links_free) + cost.seconds
+                now = now if each.op.endswith("-start") else links_free
+            else:
+                now += cost.seconds
+        return now
+
+    def _trips(self, instruction, part):
+        """How often the body runs, and how often the host waits to learn whether it does."""
+        if instruction.op != "while":
+            return 1, int(instruction.op == "conditional")
+        if known := instruction.find(r'known_trip_count":{"n":"(\d+)'):
+            return int(known), 0
+        # The others are further rounds of the exchange, or XLA's loops over blocks of keys.
+        blocks = {"around the exchange": 0, "causal attention": self.sizes.causal_keys / 512 + 0.5}
+        return blocks.get(part, 1), blocks.get(part, 1) + 1
+
+    def _price(self, instruction, part):
+        if re.match("all-|reduce-scatter|collective", instruction.op):
+            return COLLECTIVES, _collective(instruction)
+        moved = hlo.bytes_moved(instruction) * (SORT_PASSES if instruction.op == "sort" else 1)
+        work = [(flops, _dense_rate(dot)) for dot, flops in hlo.dots(instruction)]
+        if target := instruction.find(r'custom_call_target="(.*?)"'):
+            work = self._custom(instruction, target, part)
+        if work and part == PARTS[r"\bexperts\b"]:
+            part = PRODUCTS
+        seconds = max(sum(flops / rate for flops, rate in work), moved / MEMORY, LAUNCH)
+        return part, Cost(seconds, moved, sum(flops for flops, _ in work), 1)
+
+    def _custom(self, call, target, part):
+        """FLOPs and their rate, for a kernel whose code cannot be read."""
+        inputs = [x for each in call.operands for x in each.results if x.dtype == "bf16"]
+        if "cublas" in target:
+            (left, right), result = (x.results[0] for x in call.operands[:2]), call.results[0]
+            batch = math.prod(result.dims[:-2])
+            flops = 2 * math.sqrt(left.size * right.size * result.size / batch)
+            return [(flops, DENSE["highest" if "HIGHEST" in call.attributes else left.dtype])]
+        if not re.search("mosaic|triton", target):
+            return []
+        if "experts" in part:
+            return [self._grouped(call, inputs)]
+        largest = max(x.size for x in inputs)
+        if "indexer" in part:
+            return [(2 * largest * inputs[-1].dims[-2], FUSED["indexer"])]
+        kind = part.split()[0]
+        flops = 4 * largest * getattr(self.sizes, f"{kind}_keys")
+        if sum(x.size == largest for x in inputs) < 2:  # No cotangent stands beside the queries.
+            return [(flops, FUSED[f"{kind} forward"])]
+        # tokamax has a kernel for the queries' gradient, and one for the keys' and values'.
+        return [(flops * (1.25 if kind == "causal" else 2.5), FUSED[f"{kind} backward"])]
+
+    def _grouped(self, call, inputs):
+        is_outer = not any(len(x.dims) == 3 for x in inputs)
+        stacks = [x for x in (call.results if is_outer else inputs) if len(x.dims) == 3]
+        experts = stacks[0].dims[0]
+        # A group's last tile is counted as full. Other kernels multiply the whole buffer.
+        rows = self.sizes.assignments + TILE * experts
+        if not re.search("ragged_dot_sm|triton|experts_(matmul|outer)", call.scopes):
+            rows = inputs[0].dims[0]
+        rate = FUSED["outer" if is_outer else "grouped"]
+        return 2 * rows * sum(x.size for x in stacks) / experts, rate
+
+
+def _dense_rate(dot):
+    dtype = dot.operands[0].results[0].dtype
+    return DENSE["highest" if dtype == "f32" and "highest" in dot.attributes else dtype]
+
+
+def _collective(instruction):
+    group, op = hlo.first_group(instruction), instruction.op
+    n, local = len(group), int((group < PER_HOST).sum())
+    whole = sum(x.bytes for x in instruction.operands)
+    whole *= n if "gather" in op else 2 if "all-reduce" in op or "permute" in op else 1
+    seconds = max(whole * (n - 1) / n / NVLINK, LAUNCH)
+    # A ring crosses between hosts on all of a host's links at once. An all-to-all shares nothing.
+    remote = whole * (n - local) / n / (1 if "all-to-all" in op else local) / NETWORK
+    return Cost(seconds, kernels=1, network_seconds=max(remote - seconds, 0))

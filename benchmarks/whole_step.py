@@ -1,0 +1,128 @@
+"""Compiles the trainer's own step for H100s that are not there, and estimates its time by part.
+
+python -m benchmarks.whole_step CASE [KEY=VALUE ...]. Needs the `compile-gpu` extra.
+"""
+
+import argparse
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import numpy as np
+
+from benchmarks.absent_gpus import absent_gpus
+from benchmarks.roofline import PRODUCTS, Cost, Roofline
+from moe_jax.kernels.choice import recording_choices
+from moe_jax.kernels.verdicts import Verdict
+from moe_jax.plan.figures import trace_step
+from moe_jax.train.flops import flops_per_token
+from moe_jax.train.models import abstract_model
+from moe_jax.train.settings import load_config
+
+# Each GPU has 16,384 tokens.
+CASES = {
+    "qwen3": ("qwen3_30b", "mesh.expert=8", "train.batch_size=32"),
+    "v4": ("v4_flash", "mesh.fsdp=8", "mesh.expert=32", "train.batch_size=1024"),
+}
+PEAK = 989e12
+
+
+def compile_step(config, own_kernels=False):
+    """With `own_kernels`, as after a check that ours have passed and won."""
+    verdict = Verdict(passed=("gpu",) * own_kernels)
+    with (
+        absent_gpus("h100", **config.mesh.sizes) as mesh,
+        mock.patch("moe_jax.kernels.choice.verdict_for", lambda *_: verdict),
+        recording_choices() as choices,
+    ):
+        return trace_step(config, mesh)[1].lower().compile(), choices
+
+
+def measure(config, text):
+    """The roofline, and the experts' FLOPs over those that they need, recomputation apart."""
+    model, train = config.model, config.train
+    tokens = train.batch_size * train.seq_len / config.mesh.devices
+    specs = [*model.layer_specs(), *[model.mtp_spec()] * model.trains_mtp]
+    keys = np.mean([_keys(spec.attention, np.arange(1, train.seq_len + 1)) for spec in specs])
+    assignments = tokens * model.router.top_k
+    sizes = SimpleNamespace(assignments=assignments / train.accumulation)
+    sizes.causal_keys = sizes.sparse_keys = keys
+    roofline = Roofline(text, sizes)
+    needed = 18 * assignments * model.d_model * model.d_expert * sum(bool(x.router) for x in specs)
+    return roofline, (roofline.parts[PRODUCTS].flops - roofline.recomputed[PRODUCTS].flops) / needed
+
+
+def _keys(attention, seen):
+    """The mean of those that a kernel visits. Ours fills whole blocks of 64."""
+    if attention.kind == "grouped":
+        return np.minimum(seen, attention.window or len(seen)).mean()
+    entries = {"window": 0, "sparse": attention.indexer.top_k}.get(attention.kind)
+    if entries is None:
+        entries = (-(-(seen // attention.ratio) // 64) * 64).mean()
+    return attention.window + entries
+
+
+def report(config, text, top):
+    roofline, of_needed = measure(config, text)
+    total, again = Cost(), Cost()
+    print(f"\n{'':32}{'ms':>7}{'GB':>8}{'TFLOP':>8}{'kernels':>9}{'syncs':>7}")
+    for part, cost in sorted(roofline.parts.items(), key=lambda item: -item[1].seconds):
+        total.add(cost)
+        again.add(roofline.recomputed[part])
+        _print_row(part, cost)
+        own = [(key, x) for key, x in roofline.kernels.items() if key[0] == part]
+        for (_, name, results, scopes), x in sorted(own, key=lambda x: -x[1].seconds)[:top]:
+            print(f"  {x.seconds * 1e3:6.0f} x{x.kernels:<5.0f}{name} {results} {scopes[-90:]}")
+    _print_row("all", total)
+    _print_row("of which recomputation", again)
+    train = config.train
+    needed = flops_per_token(abstract_model(config), train.seq_len) * train.seq_len
+    needed *= train.batch_size / config.mesh.devices
+    print(
+        f"\nFLOPs done over needed: {total.flops / needed:.2f} in all, and "
+        f"{of_needed:.2f} in the experts without recomputation\n"
+        f"Estimated: {total.seconds:.2f} s, or {needed / PEAK / total.seconds:.0%} MFU; "
+        f"{roofline.scheduled_seconds:.2f} s if collectives overlap as scheduled; "
+        f"{total.network_seconds:.2f} s more if hosts of 8 have 400 Gb/s a GPU"
+    )
+
+
+def _print_row(name, cost):
+    print(
+        f"{name:32}{cost.seconds * 1e3:7.0f}{cost.bytes / 1e9:8.0f}{cost.flops / 1e12:8.1f}"
+        f"{cost.kernels:9.0f}{cost.synchronisations:7.0f}"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--own-kernels", action="store_true", help="assume that ours are proven")
+    parser.add_argument("--top", type=int, default=0, help="list each part's longest kernels")
+    parser.add_argument("--hlo", type=Path, help="keep the program here, or read it if it exists")
+    args = parser.parse_args()
+    name, *overrides = CASES[args.case]
+    config, _ = load_config(name, overrides + args.overrides)
+    if args.hlo and args.hlo.exists():
+        return report(config, args.hlo.read_text(), args.top)
+
+    began = time.perf_counter(), time.process_time()
+    program, choices = compile_step(config, args.own_kernels)
+    memory = program.memory_analysis()
+    state, rest = memory.argument_size_in_bytes / 1e9, memory.temp_size_in_bytes / 1e9
+    print(
+        f"jax {jax.__version__}; compiled in {time.perf_counter() - began[0]:.0f} s "
+        f"({time.process_time() - began[1]:.0f} s of CPU)\n"
+        + "; ".join(f"{op}: {', '.join(sorted(names))}" for op, names in choices.items())
+        + f"\nMemory: {state + rest:.1f} GB, of which {state:.1f} weights and optimizer state"
+    )
+    if args.hlo:
+        args.hlo.write_text(program.as_text())
+    return report(config, program.as_text(), args.top)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The device that a program is being traced for, which need not be present."""
+
+import contextlib
+import re
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import backend
+
+
+class Generation(NamedTuple):
+    kinds: str
+    """A pattern for its data-centre GPUs' names."""
+    compute_capability: str
+    cores: int
+    """Multiprocessors of the usual model."""
+
+
+GPUS = {
+    "ampere": Generation(r"\bA(100|800)\b", "8.0", 108),
+    "hopper": Generation(r"\bG?H(100|200|800|20)\b", "9.0", 132),
+    "blackwell": Generation(r"\bG?B(100|200|300)\b", "10.0", 148),
+}
+
+
+def current_device() -> Any:
+    return jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+
+
+def architecture() -> str:
+    """Of the mesh's device, or the default one: "cpu", "tpu", a key of `GPUS`, or "other"."""
+    device = current_device()
+    if device.platform in ("cpu", "tpu"):
+        return device.platform
+    return next(
+        (name for name, x in GPUS.items() if re.search(x.kinds, device.device_kind)), "other"
+    )
+
+
+def device_class() -> str:
+    """Which of our own kernels the device runs: "tpu", "gpu" (Hopper), or "cpu" or "other"."""
+    name = architecture()
+    return {"hopper": "gpu", "ampere": "other", "blackwell": "other"}.get(name, name)
+
+
+def has_mosaic_gpu() -> bool:
+    return jax.__version_info__ >= (0, 11, 2)
+
+
+def posing_as_the_default() -> contextlib.AbstractContextManager[Any]:
+    """Libraries' kernels ask the default device about itself. An absent GPU answers instead."""
+    stack, gpu = contextlib.ExitStack(), GPUS.get(architecture())
+    if gpu and jax.devices()[0].device_kind != current_device().device_kind:
+        from unittest.mock import patch
+
+        absent = _Absent(
+            platform="gpu",
+            device_kind=current_device().device_kind,
+            compute_capability=gpu.compute_capability,
+            core_count=gpu.cores,
+        )
+        stack.enter_context(patch.object(backend, "get_default_device", lambda: absent))
+        stack.enter_context(patch.object(jax, "devices", lambda *_: [absent]))
+    return stack
+
+
+class _Absent(SimpleNamespace):
+    __hash__ = object.__hash__  # type: ignore[assignment]
