@@ -18,8 +18,7 @@ from moe_jax.bench.problems import Problem
 from moe_jax.bench.steps import WholeStep, our_step
 from moe_jax.bench.tolerance import WrongResultError, require_close
 from moe_jax.errors import InputError, require
-from moe_jax.kernels.choice import recording_choices
-from moe_jax.kernels.common import find_kernel
+from moe_jax.kernels.choice import find_kernel, recording_choices
 
 SAMPLES, SAMPLE_SECONDS = 5, 0.05
 Figures = dict[str, Any]

@@ -19,7 +19,7 @@ from moe_jax.layers.basic import Linear, RMSNorm, init_sink, layer_input, model_
 from moe_jax.layers.cache import CacheStep
 from moe_jax.layers.calling import call_layer, decode_layer
 from moe_jax.layers.rope import Rope
-from moe_jax.sharding import Axes, Cut, Layout, Shard
+from moe_jax.sharding import Axes, Cut, Layout, Shard, ShardedModule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ class KeyValueCache(NamedTuple):
     values: Float[Array, "batch capacity kv_heads d"]
 
 
-class CausalAttention(nnx.Module):
+class CausalAttention(ShardedModule):
     """The public calls of an attention that has no stats and makes no choices."""
 
     d_model: int

@@ -11,7 +11,7 @@ from moe_jax.errors import require
 from moe_jax.kernels.products import project
 from moe_jax.kernels.tags import tag
 from moe_jax.layers.adapter import Adapter
-from moe_jax.sharding import Axes, Cut, Layout, new_weight
+from moe_jax.sharding import Axes, Cut, Layout, ShardedModule, new_weight
 from moe_jax.sharding.weights import Cuts
 
 
@@ -65,7 +65,7 @@ def inverse_rms(x: Float[Array, "*tokens d"], eps: float | Array) -> Float[Array
     return lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
-class Linear(nnx.Module):
+class Linear(ShardedModule):
     """Computes in the dtype of its input."""
 
     def __init__(

@@ -5,7 +5,7 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.experts.mlp import Activation
+from moe_jax.kernels.experts.mlp import Activation, gated
 from moe_jax.layers.basic import Linear, model_cut
 from moe_jax.sharding import Cut, Layout
 
@@ -19,7 +19,7 @@ class MLP(nnx.Module):
         self.gate = Linear(d_model, d_hidden, cuts, **init)
         self.up = Linear(d_model, d_hidden, cuts, **init)
         self.down = Linear(d_hidden, d_model, cuts[::-1], **init)
-        self.activation = activation
+        self.activation = gated(activation)
 
     def __call__(
         self,

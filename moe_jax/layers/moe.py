@@ -13,18 +13,18 @@ from moe_jax.errors import require, require_integers
 from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.experts import ExpertExtras, ExpertMatrices, SwiGLU
 from moe_jax.kernels.experts.api import apply_within
-from moe_jax.kernels.experts.mlp import Activation, is_elementwise
+from moe_jax.kernels.experts.mlp import Activation, gated, is_elementwise
 from moe_jax.layers.adapter import Adapter
 from moe_jax.layers.basic import Linear, init_matrix, layer_input, model_cut
 from moe_jax.layers.calling import call_layer
 from moe_jax.layers.mlp import MLP
 from moe_jax.layers.router import Router
 from moe_jax.routing import RouterConfig, RouterStats, Routing
-from moe_jax.sharding import Axes, Cut, Layout, Shard, new_weight
+from moe_jax.sharding import Axes, Cut, Layout, Shard, ShardedModule, new_weight
 from moe_jax.sharding.exchange import exchange_experts
 
 
-class Experts(nnx.Module):
+class Experts(ShardedModule):
     """The routed experts' matrices, stacked."""
 
     def __init__(
@@ -92,7 +92,7 @@ class MoE(nnx.Module):
         d_shared: the width of each; None is `d_expert`.
         shared_gate: weigh their output by a learned sigmoid, not by 1.
         biases: add learned biases to the router's logits and the routed experts' projections.
-        activation: combines an expert's gate and up projections. It must be hashable.
+        activation: `f(gate, up)`; or `f(gate)`, which is multiplied by `up`. It must be hashable.
         hash_table: each token id's experts, for `select="hash"`.
         dtype: of the computation and the output; None follows the input.
         axes: the roles of the mesh's axes, if it is not from `make_mesh`.
@@ -126,7 +126,7 @@ class MoE(nnx.Module):
         init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
         self.router = Router(d_model, config, hash_table=hash_table, logit_bias=biases, **init)
         self.shared_gate = Linear(d_model, 1, **init) if shared_gate else None
-        init["activation"] = activation
+        init["activation"] = gated(activation)
         self.experts = Experts(
             d_model,
             d_expert,

@@ -22,7 +22,7 @@ from jaxtyping import Array, Float
 from moe_jax.errors import require_integers, require_numbers
 from moe_jax.kernels.products import exact_project
 from moe_jax.layers.basic import RMSNorm, init_matrix, inverse_rms
-from moe_jax.sharding import Axes
+from moe_jax.sharding import Axes, ShardedModule
 
 Streams = Float[Array, "batch seq streams d_model"]
 Write = Callable[[Array], Array]
@@ -45,7 +45,7 @@ class Residual(nnx.Module):
         return norm(x), lambda y: x + y
 
 
-class _StreamGates(nnx.Module):
+class _StreamGates(ShardedModule):
     """Per-token logits, in parts that each have a learned scale."""
 
     def __init__(

@@ -16,7 +16,7 @@ from moe_jax.routing.checks import check_choices, check_hash_table
 from moe_jax.routing.gating import gate
 from moe_jax.routing.noise import row_keys
 from moe_jax.routing.pipeline import route_tokens
-from moe_jax.sharding import Axes, Layout, Shard
+from moe_jax.sharding import Axes, Layout, Shard, ShardedModule
 
 
 class ExpertBias(nnx.Variable):
@@ -27,7 +27,7 @@ class HashTable(nnx.Variable):
     """The frozen experts of each token id."""
 
 
-class Router(nnx.Module):
+class Router(ShardedModule):
     def __init__(
         self,
         d_model: int,

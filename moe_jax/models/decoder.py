@@ -27,6 +27,7 @@ from moe_jax.models.replay import check_replay, is_faulty
 from moe_jax.models.selections import Selections
 from moe_jax.models.stack import Stack
 from moe_jax.models.stats import ModelStats
+from moe_jax.routing import require_per_token
 from moe_jax.routing.noise import row_keys
 from moe_jax.sharding import (
     Axes,
@@ -34,6 +35,7 @@ from moe_jax.sharding import (
     Layout,
     Results,
     Shard,
+    ShardedModule,
     gather_weights,
     new_weight,
     place,
@@ -42,7 +44,7 @@ from moe_jax.sharding import (
 from moe_jax.sharding.vocabulary import Vocabulary
 
 
-class Decoder(nnx.Module):
+class Decoder(ShardedModule):
     """A causal language model.
 
     Args:
@@ -122,16 +124,12 @@ class Decoder(nnx.Module):
         """How a batch lies on the current mesh."""
         if not self.batch_invariant:
             return Layout.of(self.axes)
-        router = self.config.router
         require(
             self.implementation in (None, "xla"),
             f"batch_invariant cannot run with implementation={self.implementation!r}",
         )
-        require(
-            not (router and (router.capacity or router.select in ("sinkhorn", "fixed"))),
-            "batch_invariant needs a router that looks at one token alone: "
-            "not one with a capacity, or with select='sinkhorn' or 'fixed'",
-        )
+        if self.config.router:
+            require_per_token(self.config.router)
         return Layout.of(self.axes).batch_invariant()
 
     def run(

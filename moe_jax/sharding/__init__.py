@@ -3,7 +3,13 @@
 from moe_jax.sharding.entry import Results, Shard, run_sharded
 from moe_jax.sharding.layout import Layout
 from moe_jax.sharding.mesh import Axes, make_mesh, place, replicated, simulate_devices
-from moe_jax.sharding.weights import Cut, gather_weights, new_weight, weight_shardings
+from moe_jax.sharding.weights import (
+    Cut,
+    ShardedModule,
+    gather_weights,
+    new_weight,
+    weight_shardings,
+)
 
 __all__ = [
     "Axes",
@@ -11,6 +17,7 @@ __all__ = [
     "Layout",
     "Results",
     "Shard",
+    "ShardedModule",
     "gather_weights",
     "make_mesh",
     "new_weight",

@@ -11,12 +11,12 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
-from moe_jax.documents import Documents, Extent, find_documents
-from moe_jax.errors import require, require_shape
+from moe_jax.documents import Documents, Extent, checked_segment_ids, find_documents
+from moe_jax.errors import require
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.sharding.layout import Layout
 from moe_jax.sharding.mesh import place
-from moe_jax.sharding.weights import weight_specs
+from moe_jax.sharding.weights import weight_specs, with_cuts
 from moe_jax.varying import vary
 
 
@@ -80,11 +80,7 @@ def run_sharded(
     `like` is the caller's [batch, seq, ...] array. A batch that the mesh does not divide is
     padded, and the results come back in the shape and the sharding of `like`.
     """
-    if segment_ids is not None:
-        segment_ids = (
-            segment_ids if isinstance(segment_ids, jax.Array) else jnp.asarray(segment_ids)
-        )
-        require_shape("segment_ids", segment_ids, like.shape[:2])
+    segment_ids = checked_segment_ids(segment_ids, like.shape[:2])
     require(
         layout.sizes or not jax.typeof(jax.tree.leaves(module)[0]).sharding.mesh.explicit_axes,
         "these weights lie on an Explicit mesh: call them under its jax.set_mesh",
@@ -136,7 +132,7 @@ def _run(call: _Call, module: Any, segment_ids: Any, *inputs: dict[str, Any]) ->
 def _over_mesh(
     call: _Call, module: Any, segment_ids: Any, by_token: Any, by_row: Any, shared: Any
 ) -> Results:
-    layout, (batch, length, *_) = call.layout, call.shape
+    layout, (batch, length, *_), module = call.layout, call.shape, with_cuts(module)
     rows, tokens = _padded_shape(call)
     by_token = jax.tree.map(lambda x: _pad(_pad(x, 0, rows), 1, tokens), by_token)
     segment_ids, by_row = jax.tree.map(lambda x: _pad(x, 0, rows), (segment_ids, by_row))

@@ -17,7 +17,7 @@ from moe_jax.sharding.layout import Layout
 LOGIT_ROWS = 512
 """Tokens whose logits exist at one time, on a CPU."""
 LOGITS = 2**29
-"""The most that exist on an accelerator, where each chunk costs a pass over the table's gradient."""
+"""At most, on an accelerator, where each chunk costs a pass over the table's gradient."""
 
 
 class Vocabulary(NamedTuple):

@@ -34,6 +34,30 @@ Cuts = tuple[Cut | None, ...]
 """For an array's last dimensions. Any before them stack layers."""
 
 
+class ShardedModule(nnx.Module):
+    """Remembers how its weights are cut, so that one put in their place is cut the same way.
+
+    A layer adds up its devices' results, and so relies on each having only its own part.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if _cuts(value) and name not in dict(known := getattr(self, "weight_cuts", ())):
+            super().__setattr__("weight_cuts", (*known, (name, (value.cuts, value.exact))))
+        super().__setattr__(name, value)
+
+
+def with_cuts(tree: Tree) -> Tree:
+    """A copy in which each weight of a `ShardedModule` has its cuts."""
+    tree = jax.tree.map(lambda leaf: leaf, tree)
+    for _, layer in nnx.iter_modules(tree) if isinstance(tree, nnx.Module) else ():
+        for name, (cuts, exact) in getattr(layer, "weight_cuts", ()):
+            if _is_variable(weight := getattr(layer, name)):
+                weight.set_metadata(cuts=cuts, exact=exact)
+            else:
+                require(weight is None, f"{type(layer).__name__}.{name} must be an nnx.Variable")
+    return tree
+
+
 def new_weight(
     key: Array | None,
     shape: tuple[int, ...],
@@ -68,7 +92,11 @@ def weight_specs(tree: Any, layout: Layout) -> Any:
         cuts = _cuts(node)
         return jax.tree.map(lambda x: _spec(cuts, x.shape, layout), node)
 
-    return jax.tree.map(specs, tree, is_leaf=_is_variable)
+    def within(node: Any) -> Any:
+        found = jax.tree.map(specs, with_cuts(node), is_leaf=_is_variable)
+        return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves(found))
+
+    return jax.tree.map(within, tree, is_leaf=lambda x: isinstance(x, nnx.Module | nnx.Variable))
 
 
 def weight_shardings(tree: Any, axes: Axes | None = None) -> Any:

@@ -226,3 +226,11 @@ def test_bad_arguments_are_named():
 
 def _normed(gate, up):
     return jax.nn.softmax(gate) * up
+
+
+@pytest.mark.parametrize("function", [jax.nn.leaky_relu, jax.nn.gelu, jax.nn.elu, jnp.tanh])
+def test_an_activation_of_one_argument_is_applied_to_the_gate(function):
+    (x, weights, matrices), experts = problem(5, 1, 1, 8, 4), np.zeros((5, 1), int)
+    gate, up, down = (matrix[0] for matrix in matrices)
+    expected = weights * (function(x @ gate) * (x @ up)) @ down
+    assert_close(apply_experts(x, experts, weights, matrices, activation=function), expected)

@@ -1,6 +1,7 @@
 """What a mesh could change without raising: the strength of a loss, and how ties fall."""
 
-import functools
+import dataclasses
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from tests.sharding.common import SEGMENTS, mesh_of
 X = normal(0, 3, 37, 16)
 
 
-@functools.cache
+@cache
 def balance_losses(mesh):
     """Each scope's loss alone, and the gradient that it gives the router's matrix."""
     context, axes = mesh_of(mesh)
@@ -52,3 +53,25 @@ def test_tied_index_scores_choose_the_entries_that_the_reference_does(mesh):
     context, axes = mesh_of(mesh)
     with context:
         assert_close(output(axes=axes), expected)
+
+
+@pytest.mark.parametrize("mesh", ["tensor=4", "expert=2 tensor=2"])
+@pytest.mark.parametrize("kind", ["moe", "attention", "compressed"])
+def test_a_weight_that_the_user_replaced_is_split_like_the_old_one(kind, mesh):
+    grouped = mj.AttentionConfig(num_heads=4, num_kv_heads=4, head_dim=4, sink=True)
+    compressed = dataclasses.replace(COMPRESSED, kind="window", output_groups=4)
+    build = {
+        "moe": partial(mj.MoE, 16, 8, mj.RouterConfig(4, 2), shared_experts=1, biases=True),
+        "attention": partial(mj.Attention, 16, grouped),
+        "compressed": partial(mj.CompressedSparseAttention, 16, compressed),
+    }[kind]
+    layer, x = randomized(lambda rngs: build(rngs=rngs)), normal(0, 2, 8, 16)
+    expected = layer(x)[0]
+    with mesh_of(mesh)[0]:
+        shardings = jax.tree.leaves(mj.weight_shardings(layer))
+        for _, part in nnx.iter_modules(layer):
+            for name, weight in list(vars(part).items()):
+                if isinstance(weight, nnx.Param):
+                    setattr(part, name, nnx.Param(weight[...]))
+        assert_close(layer(x)[0], expected)
+        assert jax.tree.leaves(mj.weight_shardings(layer)) == shardings

@@ -18,6 +18,7 @@ from moe_jax.kernels.experts.mlp import (
     ExpertExtras,
     ExpertMatrices,
     SwiGLU,
+    gated,
     is_elementwise,
 )
 from moe_jax.kernels.experts.products import Fused
@@ -47,7 +48,11 @@ def apply_experts(
     With `layer`, the matrices are a stack of layers and there is no gradient. A CPU then
     reads only the chosen experts, where slicing the layer would copy them all.
     """
-    options: Any = {"activation": activation, "implementation": implementation, "layer": layer}
+    options: Any = {
+        "activation": gated(activation),
+        "implementation": implementation,
+        "layer": layer,
+    }
     return apply_within(experts.size, x, experts, weights, matrices, extras, **options)
 
 

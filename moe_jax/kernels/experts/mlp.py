@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-Activation = Callable[[Array, Array], Array]
+from moe_jax.errors import require
+
+Activation = Callable[..., Array]
 
 
 class ExpertMatrices(NamedTuple):
@@ -89,6 +91,27 @@ class SwiGLU:
             gate, up = (jnp.where(x > self.limit, self.limit, x) for x in (gate, up))
             up = jnp.where(up < -self.limit, -self.limit, up)
         return gate * jax.nn.sigmoid(self.alpha * gate) * (up + self.offset)
+
+
+@dataclasses.dataclass(frozen=True)
+class GatedUnit:
+    """`activation(gate) * up`: GeGLU from `jax.nn.gelu`, and ReGLU from `jax.nn.relu`."""
+
+    activation: Callable[[Array], Array]
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        return self.activation(gate) * up
+
+
+@functools.cache
+def gated(activation: Activation) -> Activation:
+    """As a function of gate and up. One that runs on the gate alone would misread `up`."""
+    require(callable(activation), f"activation must be a function, got {activation!r}")
+    try:
+        jax.eval_shape(activation, jax.ShapeDtypeStruct((4, 8), jnp.float32))
+    except TypeError:
+        return activation
+    return GatedUnit(activation)
 
 
 @functools.cache

@@ -38,7 +38,7 @@ from moe_jax.layers.compressed.compressor import Compressor, CompressorCache
 from moe_jax.layers.compressed.config import CompressedAttentionConfig
 from moe_jax.layers.compressed.history import extend_history
 from moe_jax.layers.compressed.indexer import Indexer, IndexerStats
-from moe_jax.sharding import Axes, Cut, Layout, Shard
+from moe_jax.sharding import Axes, Cut, Layout, Shard, ShardedModule
 
 
 class CompressedCache(NamedTuple):
@@ -49,7 +49,7 @@ class CompressedCache(NamedTuple):
     indexer: CompressorCache | None
 
 
-class CompressedSparseAttention(nnx.Module):
+class CompressedSparseAttention(ShardedModule):
     """Attends to a window of tokens, to compressed entries of the past, and to a sink.
 
     Args:
