@@ -17,7 +17,9 @@ from moe_jax.train.config import RunConfig
 from moe_jax.train.hosts import is_leader
 from moe_jax.train.logs import Line
 from moe_jax.train.models import count_parameters
+from moe_jax.train.opening import describe_data
 from moe_jax.train.optimizer import trainable
+from moe_jax.train.run_folder import RunFolder
 
 LINES_IN_A_FILE = 20
 """A file cannot show a bar, so it gets this many lines over a run."""
@@ -26,8 +28,8 @@ LINES_IN_A_FILE = 20
 class Progress:
     """A progress bar, and a line that stays at each evaluation. One process shows them."""
 
-    def __init__(self, config: RunConfig) -> None:
-        self.config, self.mesh = config.train, config.mesh
+    def __init__(self, config: RunConfig, run: RunFolder) -> None:
+        self.config, self.mesh, self.run = config.train, config.mesh, run
         self.bar = progress.Progress(
             progress.BarColumn(bar_width=None),
             progress.MofNCompleteColumn(),
@@ -45,6 +47,12 @@ class Progress:
             typer.echo(printable(text))
 
     def start(self, model: Decoder, steps_done: int) -> None:
+        if is_leader():
+            self.say(describe_data(self.run, self.run.config()))
+        if rows := self.run.trained_rows():
+            names = self.run.tokenizer().added_tokens
+            tokens = " ".join(names.get(token, str(token)) for token in rows)
+            self.say(f"LoRA also trains the rows of tokens that the model has not learnt: {tokens}")
         resuming = f", resuming after step {steps_done}" if steps_done else ""
         devices = jax.devices()[0].device_kind
         if jax.device_count() > 1:

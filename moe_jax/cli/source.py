@@ -16,6 +16,7 @@ from moe_jax.sharding import simulate_devices
 from moe_jax.train.config import MeshConfig, RunConfig
 from moe_jax.train.hosts import on_mesh
 from moe_jax.train.models import first_model, require_runnable, trained_model
+from moe_jax.train.run_corpus import taught_tokenizer
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.settings import load_config, override, shipped_names
 
@@ -62,7 +63,9 @@ def _find_model(source: str | None, overrides: list[str]) -> ModelSource:
         # The devices that trained it need not be here.
         config = dataclasses.replace(run.config(), mesh=MeshConfig())
         config = override(config, ["train.implementation=null", *overrides])
-        return ModelSource(config, run.tokenizer(), lambda: trained_model(run, config, step), run)
+        return ModelSource(
+            config, taught_tokenizer(run), lambda: trained_model(run, config, step), run
+        )
 
     is_config = source is None or Path(source).is_file() or source in shipped_names()
     if not is_config:

@@ -84,7 +84,7 @@ def train_command(
 
     with on_mesh(config):
         try:
-            with contextlib.closing(Progress(config)) as progress:
+            with contextlib.closing(Progress(config, run)) as progress:
                 model = train(
                     config,
                     tokenizer,

@@ -1,5 +1,6 @@
-"""A low-rank update to a frozen matrix (LoRA; Hu et al. 2021, arXiv:2106.09685)."""
+"""Updates to a frozen matrix: of low rank (LoRA; Hu et al. 2021, arXiv:2106.09685), or by row."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,3 +37,21 @@ class Adapter(nnx.Module):
     def merged(self, matrix: Array) -> Array:
         """In float32, since a narrower matrix would round a small update away."""
         return matrix + jnp.matmul(*self.factors, precision=lax.Precision.HIGHEST)
+
+
+class RowAdapter(nnx.Module):
+    """An update to some tokens' rows of an embedding or a head, in float32 and zero at first."""
+
+    def __init__(self, tokens: Sequence[int], d_model: int, *, axes: Axes | None) -> None:
+        self.tokens = tuple(tokens)
+        init: dict[str, Any] = {"param_dtype": jnp.float32, "axes": axes, "kind": nnx.LoRAParam}
+        self.rows = new_weight(None, (len(tokens), d_model), 0, (None, None), **init)
+
+    def added_to(self, part: Float[Array, "own d_model"], first: Any = 0) -> Array:
+        """`part` holds the table's rows from token `first` on, and keeps its dtype."""
+        rows = part.at[jnp.array(self.tokens) - first]
+        update = self.rows[...].astype(part.dtype)
+        return rows.add(update, mode="drop", wrap_negative_indices=False)
+
+    def merged(self, table: Array) -> Array:
+        return self.added_to(table.astype(jnp.float32))

@@ -17,6 +17,7 @@ from moe_jax.documents import zero_padded_ids
 from moe_jax.errors import require, require_ids
 from moe_jax.invariance import stage
 from moe_jax.kernels.common import Implementation, check_implementation, pad_axis
+from moe_jax.layers.adapter import RowAdapter
 from moe_jax.layers.basic import model_cut
 from moe_jax.layers.moe import MoE
 from moe_jax.models.block import Block, LayerStats, Tokens
@@ -86,6 +87,8 @@ class Decoder(ShardedModule):
         self.layers = Stack(config.layer_specs(), make_block, remat=remat, key=rngs.params())
         self.readout = Readout(config, rngs=rngs, **init)
         self.head = None if config.tie_embeddings else table()
+        self.embedding_adapter: RowAdapter | None = nnx.data(None)
+        self.head_adapter: RowAdapter | None = nnx.data(None)
         self.mtp = (
             MultiTokenPredictor(config, make_block, rngs=rngs, **init) if config.mtp else None
         )
@@ -177,8 +180,7 @@ class Decoder(ShardedModule):
 
     def embed(self, tokens: Tokens) -> Float[Array, "batch own d_model"]:
         layout = tokens.shard.layout
-        table = gather_weights(self.embedding, layout)[...]
-        rows = Vocabulary.of(table, self.config.vocab_size, layout).embed(tokens.rows)
+        rows = self._vocabulary(self.embedding, self.embedding_adapter, layout).embed(tokens.rows)
         scale = self.config.embedding_scale
         return stage(
             lambda: (rows.astype(jnp.float32) * scale).astype(self.dtype),
@@ -194,8 +196,9 @@ class Decoder(ShardedModule):
         return self.layers(x, tokens)
 
     def head_on(self, layout: Layout) -> Vocabulary:
-        table = gather_weights(self.embedding if self.head is None else self.head, layout)[...]
-        return Vocabulary.of(table, self.config.vocab_size, layout, self.config.logit_scale)
+        if self.head is None:
+            return self._vocabulary(self.embedding, self.embedding_adapter, layout)
+        return self._vocabulary(self.head, self.head_adapter, layout)
 
     def init_cache(self, batch: int, capacity: int) -> list[Any]:
         """Room for `capacity` tokens per row."""
@@ -237,6 +240,15 @@ class Decoder(ShardedModule):
         for ffn, row in rows:
             if isinstance(ffn, MoE):
                 ffn.update_bias(jax.tree.map(itemgetter(row), stats.router))
+
+    def _vocabulary(
+        self, table: nnx.Param, adapter: RowAdapter | None, layout: Layout
+    ) -> Vocabulary:
+        table, adapter = gather_weights((table, adapter), layout)
+        own = Vocabulary.of(table[...], self.config.vocab_size, layout, self.config.logit_scale)
+        if adapter is None:
+            return own
+        return own._replace(rows=adapter.added_to(own.rows, layout.tensor_index * len(own.rows)))
 
     def _first_residual(self, tokens: Tokens) -> Array:
         x = self.embed(tokens)

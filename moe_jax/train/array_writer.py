@@ -110,6 +110,7 @@ async def _write(
         arg=ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES),
     )
     spec["metadata"] |= {"codecs": CODECS, "data_type": stack.dtype.name}
+    spec["store_data_equal_to_fill_value"] = True  # A missing chunk is damage, not zeros.
     # Each host has a store of its own. Orbax merges them, and one describes the array.
     mode = {"assume_metadata": True} if jax.process_index() else {"create": True}
     store = await ts.open(spec, open=True, context=info.ts_context, transaction=transaction, **mode)

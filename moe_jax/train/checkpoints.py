@@ -51,6 +51,8 @@ class Checkpoints:
         for name in items:
             handlers.add(name, ocp.args.PyTreeSave, checksummed_handler())
         path, last = self.folder / str(step), self.latest_step
+        with together():
+            require(not path.exists(), f"{path} is not from this run; move it")
         try:
             with ocp.Checkpointer(
                 ocp.CompositeCheckpointHandler(handler_registry=handlers)

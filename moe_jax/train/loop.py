@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from moe_jax.data.corpus import Batch
+from moe_jax.data.corpus import Batch, Corpus
 from moe_jax.data.tokenizer import Tokenizer
 from moe_jax.errors import InputError
 from moe_jax.hf.unused import keep_unused
@@ -23,12 +23,13 @@ from moe_jax.train.evaluation import evaluate
 from moe_jax.train.hosts import global_batch, is_leader, together
 from moe_jax.train.launching import FinishedStep, Launcher
 from moe_jax.train.logs import Line, Logs
-from moe_jax.train.models import abstract_model, first_model, trained_model
+from moe_jax.train.models import first_model, trained_model
 from moe_jax.train.opening import open_run
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.speed import Profiler, Speedometer
 from moe_jax.train.step import TrainState, abstract_state, initial_state, make_step
 from moe_jax.train.stopping import Stopped, StopRequests
+from moe_jax.train.untrained_tokens import train_rows, untrained_tokens
 
 LONG_STEP_SECONDS = 5.0
 """After so long a step none is launched ahead: that would gain nothing, and delay a stop."""
@@ -63,14 +64,14 @@ def train(
         training, held_out = corpus.split(config.data)
         done = checkpoints.latest_step or 0
         steps, shape = range(done + 1, plan.steps + 1), (plan.batch_size, plan.seq_len)
+        (_, seed), *reseeds = folder.seeds()
 
         def read_batch(step: int) -> Batch:
-            return global_batch(
-                partial(training.shuffled_batch, step - 1, *shape, plan.seed), shape
-            )
+            rows = partial(training.shuffled_batch, step - 1, *shape, seed, reseeds=tuple(reseeds))
+            return global_batch(rows, shape)
 
-        launcher = Launcher(_start(config, folder, checkpoints), make_step(plan), read_batch, steps)
-        stack.enter_context(launcher)
+        state = _start(config, folder, corpus, checkpoints)
+        launcher = stack.enter_context(Launcher(state, make_step(plan), read_batch, steps))
         with together():
             logs = stack.enter_context(Logs(folder, plan, done)) if is_leader() else None
         speedometer = Speedometer(config, launcher.state.model, jax.devices()[0].device_kind)
@@ -130,14 +131,22 @@ def train(
     return launcher.state.model
 
 
-def _start(config: RunConfig, folder: RunFolder, checkpoints: Checkpoints) -> TrainState:
+def _start(
+    config: RunConfig, folder: RunFolder, corpus: Corpus, checkpoints: Checkpoints
+) -> TrainState:
     if checkpoints.latest_step:
-        like = abstract_state(abstract_model(config), config.train).optimizer
-        return TrainState(trained_model(folder, config), checkpoints.restore("optimizer", like))
-    state = initial_state(first_model(config), config.train)
+        model = trained_model(folder, config)
+        like = abstract_state(model, config.train).optimizer
+        return TrainState(model, checkpoints.restore("optimizer", like))
+    model = first_model(config)
+    marks = (*corpus.added_tokens, *corpus.stop_tokens)
+    rows = untrained_tokens(model, marks) if config.train.lora else []
+    train_rows(model, rows)
     with together():
         if config.pretrained and is_leader():
+            folder.record_trained_rows(rows)
             keep_unused(config.pretrained, config.revision, config.model, folder.unused)
+    state = initial_state(model, config.train)
     if config.train.lora:  # Stored once, so that each checkpoint needs only the adapters.
         frozen = nnx.state(state.model, nnx.Not(nnx.LoRAParam))
         Checkpoints(folder.base, config.model, keep=1).save(0, model=frozen)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,10 +16,11 @@ from moe_jax.models.decoder import Decoder
 from moe_jax.models.upcycle import upcycle
 from moe_jax.sharding import Layout, weight_shardings
 from moe_jax.sharding.weights import weight_specs
-from moe_jax.train.checkpoints import Checkpoints, latest_step
+from moe_jax.train.checkpoints import Checkpoints
 from moe_jax.train.config import RunConfig
 from moe_jax.train.optimizer import trainable
 from moe_jax.train.run_folder import RunFolder
+from moe_jax.train.untrained_tokens import train_rows
 
 
 def first_model(config: RunConfig, *, frozen: bool = False) -> Decoder:
@@ -39,19 +41,20 @@ def first_model(config: RunConfig, *, frozen: bool = False) -> Decoder:
     return model
 
 
-def abstract_model(config: RunConfig, *, frozen: bool = False) -> Decoder:
-    """Shapes in place of arrays."""
-    return jax.eval_shape(lambda: _new_model(config, frozen))
+def abstract_model(config: RunConfig, *, frozen: bool = False, rows: Sequence[int] = ()) -> Decoder:
+    """Shapes in place of arrays. `rows` are the tokens whose rows LoRA trains."""
+    return jax.eval_shape(lambda: _new_model(config, frozen, rows))
 
 
 def trained_model(folder: RunFolder, config: RunConfig, step: int | None = None) -> Decoder:
     """After `step`, which by default is the latest that was saved."""
-    require(latest_step(folder.checkpoints), f"{folder.path} has no checkpoint yet")
-    checkpoints, like = Checkpoints(folder.checkpoints, config.model), abstract_model(config)
+    require(folder.steps_done, f"{folder.path} has no checkpoint yet")
+    checkpoints = Checkpoints(folder.checkpoints, config.model)
+    like = abstract_model(config, rows=folder.trained_rows())
     if config.train.lora is None:
         return checkpoints.restore("model", like, step)
     graph, adapters, *rest = nnx.split(like, nnx.LoRAParam, ...)
-    base = Checkpoints(folder.base, config.model).restore("model", rest[0])
+    base = Checkpoints(folder.base, config.model).restore("model", rest[0], 0)
     return nnx.merge(graph, checkpoints.restore("model", adapters, step), base)
 
 
@@ -93,11 +96,12 @@ def require_runnable(config: RunConfig, *, training: bool, frozen: bool = False)
     )
 
 
-def _new_model(config: RunConfig, frozen: bool = False) -> Decoder:
+def _new_model(config: RunConfig, frozen: bool = False, rows: Sequence[int] = ()) -> Decoder:
     rngs = nnx.Rngs(config.train.seed)
     model = Decoder(config.model, rngs=rngs, **_options(config, frozen))
     if config.train.lora:
         add_lora(model, config.train.lora, rngs=rngs)
+        train_rows(model, rows)
     return model
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ class _Record:
     tokenizer_files: list[str]
     pretrained_settings: dict[str, Any] | None
     seeds: list[tuple[int, int]] | None = None
+    trained_rows: tuple[int, ...] = ()
 
 
 class RunFolder:
@@ -98,17 +99,29 @@ class RunFolder:
         values = to_values(config)
         if config.data.path is not None:
             values["data"]["path"] = str(Path(config.data.path).expanduser().absolute())
-        record = _Record(FORMAT_VERSION, values, corpus, sorted(tokenizer.files), settings, seeds)
-        _replace(self.record, json.dumps(to_values(record), indent=2).encode() + b"\n")
+        names, rows = sorted(tokenizer.files), self.trained_rows() if done else ()
+        self._write(_Record(FORMAT_VERSION, values, corpus, names, settings, seeds, rows))
         for name, content in tokenizer.files.items():
-            self.tokenizer_files.mkdir(exist_ok=True)
+            (self.tokenizer_files / name).parent.mkdir(parents=True, exist_ok=True)
             _replace(self.tokenizer_files / name, content)
+
+    def record_trained_rows(self, tokens: Sequence[int]) -> None:
+        self._write(dataclasses.replace(self._read_record(), trained_rows=tuple(tokens)))
+
+    def trained_rows(self) -> tuple[int, ...]:
+        """With LoRA, the tokens whose rows of the embedding and the head are trained too."""
+        return self._read_record().trained_rows
 
     def config(self) -> RunConfig:
         return self._parse(RunConfig, self._read_record().config)
 
     def tokenizer(self) -> Tokenizer:
-        names = [Path(name).name for name in self._read_record().tokenizer_files]
+        names = self._read_record().tokenizer_files
+        for name in map(Path, names):
+            require(
+                not name.is_absolute() and ".." not in name.parts,
+                f"{self.record} names a tokenizer file outside the run: {name}",
+            )
         return Tokenizer({name: (self.tokenizer_files / name).read_bytes() for name in names})
 
     def pretrained_settings(self) -> dict[str, Any]:
@@ -121,6 +134,9 @@ class RunFolder:
     def seeds(self) -> list[tuple[int, int]]:
         """Each seed that the run has had, after the number of steps that were done before it."""
         return self._read_record().seeds or [(0, self.config().train.seed)]
+
+    def _write(self, record: _Record) -> None:
+        _replace(self.record, json.dumps(to_values(record), indent=2).encode() + b"\n")
 
     def _read_record(self) -> _Record:
         require(self.record.exists(), f"{self.path} is no run folder: it has no run.json")

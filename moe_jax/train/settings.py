@@ -1,7 +1,6 @@
 """Assembles a run config: the defaults or a run's own, then a file, then KEY=VALUE overrides."""
 
 import dataclasses
-import logging
 from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
@@ -55,9 +54,6 @@ def load_config(
     if needs_data and values["data"]["path"] is None:
         pretrained = values["pretrained"]
         require(not pretrained, f"give data.path=, the data to train {pretrained} on")
-        logging.getLogger(__name__).info(
-            "No data.path is given, so this is a demonstration on Python's standard library"
-        )
     tokenizer = _tokenizer_of(values)
     if values["model"].get("vocab_size") is None:
         values["model"]["vocab_size"] = tokenizer.vocab_size
@@ -107,7 +103,7 @@ def resumed_config(
 
     tokenizer = run.tokenizer()
     if is_read_again("tokenizer") or is_read_again("chat_template"):
-        kept = str(run.tokenizer_files) if "tokenizer.json" in tokenizer.files else "bytes"
+        kept = str(run.tokenizer_files) if tokenizer.model else "bytes"
         source = config.data.tokenizer if is_read_again("tokenizer") else None
         tokenizer = load_tokenizer(source or kept, config.data.chat_template)
     return config, tokenizer
@@ -188,7 +184,8 @@ def _tokenizer_of(values: Values) -> Tokenizer:
         has_own = read_files(pretrained, ("tokenizer.json",), values["revision"])
         is_byte_level = values["model"]["vocab_size"] == 256 and not has_own
         source = "bytes" if is_byte_level else pretrained
-    return load_tokenizer(source or "bytes", values["data"]["chat_template"])
+    revision = values["revision"] if source == pretrained else None
+    return load_tokenizer(source or "bytes", values["data"]["chat_template"], revision)
 
 
 def _read_given(

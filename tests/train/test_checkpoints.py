@@ -1,6 +1,7 @@
 """What a checkpoint holds, which are kept, and how damage is noticed."""
 
 import dataclasses
+import gc
 import random
 import re
 
@@ -21,6 +22,12 @@ from tests.train.common import bits
 CONFIG = dataclasses.replace(GROUPED, num_layers=3)
 # Orbax leaves its other reads behind when one fails. The commands hide that too.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+@pytest.fixture(autouse=True)
+def _collect_the_reads_left_behind():
+    yield
+    gc.collect()
 
 
 def normal(seed, *shape):

@@ -5,17 +5,32 @@ import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from flax import nnx
 
 import moe_jax as mj
-from moe_jax.train import opening
+from moe_jax.data.tokenizer import load_tokenizer
+from moe_jax.train import run_corpus
 from moe_jax.train.config import TrainConfig
 from moe_jax.train.optimizer import make_optimizer
+from moe_jax.train.untrained_tokens import train_rows, untrained_tokens
+from tests.datasets.common import assistant, character_tokenizer, template, user, write_lines
 from tests.helpers import GROUPED, assert_close, normal, tiny_model
-from tests.train.common import CHAT, MESSAGES, TEXT, chat_tokenizer, metrics, refusal, run, weights
+from tests.sharding.common import mesh_of
+from tests.train.common import (
+    CHAT,
+    MESSAGES,
+    TEXT,
+    assert_same_run,
+    chat_tokenizer,
+    metrics,
+    refusal,
+    run,
+    weights,
+)
 
 SHORT = "train.seq_len=32", "train.batch_size=4", "train.sample_tokens=0", "train.warmup=0"
 SMALL = dataclasses.replace(GROUPED, vocab_size=300, num_layers=2, router=mj.RouterConfig(4, 2))
@@ -48,15 +63,17 @@ def test_lora_on_chat_data_resumes_exports_and_answers(tmp_path, monkeypatch):
     command += "train.steps=80", "train.learning_rate=0.02", "train.checkpoint_every=70"
     said = run(*command, "train.sample_tokens=9")
     assert "trained)" in said
-    assert "Sample:\none two\nthree" in said  # A held-out question, and its answer.
+    assert (
+        "Sample:\n<s><user>one two<end>\n<assistant>three" in said
+    )  # A held-out question, and its answer.
     log = metrics(out)
 
     shutil.rmtree(out / "checkpoints" / "80")
-    monkeypatch.setattr(opening, "write_corpus", None)  # The stored tokens serve again.
+    monkeypatch.setattr(run_corpus, "write_corpus", None)  # The stored tokens serve again.
+    shutil.rmtree(tmp_path / "base")
     assert "resuming after step 70" in run(*command)
     assert metrics(out) == log
 
-    shutil.rmtree(tmp_path / "base")
     assert "qwen3_moe checkpoint" in run("export", out, "--out", export)
     scored = run("eval", export, f"data.path={out / 'corpus'}", "train.seq_len=32", "--held-out")
     assert loss_in(scored) == pytest.approx(log[-1]["eval_loss"], abs=1e-5)
@@ -66,6 +83,76 @@ def test_lora_on_chat_data_resumes_exports_and_answers(tmp_path, monkeypatch):
     tuned, base = mj.load_pretrained(export).layers.period[0], tiny_model(SMALL).layers.period[0]
     assert_close(tuned.ffn.router.kernel[...], base.ffn.router.kernel[...], 0)
     assert (tuned.ffn.experts.down[...] != base.ffn.experts.down[...]).any()
+
+
+def with_reserved_tokens(config, tokens):
+    """Their rows are nearly the same, as pretraining leaves those that it never sees."""
+    model = jax.tree.map(jnp.array, tiny_model(config))
+    for table in filter(lambda table: table is not None, (model.embedding, model.head)):
+        rows = table[tokens[0]] + 1e-3 * normal(0, len(tokens), config.d_model)
+        table[...] = table[...].at[np.array(tokens)].set(rows)
+    return model
+
+
+def test_lora_trains_the_rows_of_an_end_of_turn_that_the_base_never_saw(tmp_path):
+    folder = character_tokenizer(tmp_path / "tokenizer", template())
+    tokenizer, out, export = load_tokenizer(str(folder)), tmp_path / "run", tmp_path / "export"
+    (done,), prompt = tokenizer.encode(
+        ["<|done|>", "<|open|>user\nping<|done|><|open|>assistant\n"]
+    )
+    base = with_reserved_tokens(SMALL, [int(done), *range(270, 300)])
+    mj.save_pretrained(base, tmp_path / "base", tokenizer=folder)
+    write_lines(tmp_path / "chats.jsonl", [{"messages": [user("ping"), assistant("pong")]}] * 8)
+    keys = f"model.pretrained={tmp_path / 'base'}", f"data.path={tmp_path / 'chats.jsonl'}", *SHORT
+    plan = "train.steps=80", "train.learning_rate=0.02", "train.checkpoint_every=70"
+    said = run("train", "lora", *keys, *plan, "data.held_out=0", "--out", out)
+    assert "has not learnt: <|done|>\n" in said
+
+    unbroken = shutil.copytree(out, tmp_path / "unbroken")
+    shutil.rmtree(out / "checkpoints" / "80")
+    (out / "base" / "5").mkdir()  # The user's.
+    run("train", "--out", out)
+    assert_same_run(out, unbroken)
+
+    run("export", out, "--out", export)
+    tuned = mj.load_pretrained(export)
+    logits, _ = tuned(np.concatenate([prompt, *tokenizer.encode(["pong"])])[None])
+    assert jax.nn.softmax(logits[0, -1])[done] > 0.5
+    for name in ("embedding", "head"):
+        changed = (getattr(tuned, name)[...] != getattr(base, name)[...]).any(1)
+        assert np.flatnonzero(changed).tolist() == [done]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_row_is_untrained_if_it_is_near_another_or_zero_or_the_mean(dtype):
+    model = with_reserved_tokens(SMALL, [5, 6])
+    head = model.head[...] + 1  # Trained heads are far from centred.
+    model.head[...] = head.at[7].set(0).at[8].set(head.mean(0))
+    model = jax.tree.map(lambda x: x.astype(dtype), model)
+    assert untrained_tokens(model, [9, 8, 7, 5, 5, *range(10, 300)]) == [5, 7, 8]
+    assert untrained_tokens(model, []) == []
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_trained_rows_act_as_a_changed_table_on_a_mesh(tied):
+    config = dataclasses.replace(SMALL, vocab_size=62, num_layers=1, tie_embeddings=tied)
+    model, tokens = jax.tree.map(jnp.array, tiny_model(config)), [0, 17, 61]
+    changed, batch = nnx.clone(model), np.array([[0, 3, 17, 61, 17, 0, 5, 61]] * 2)
+    train_rows(model, tokens)
+    names = ["embedding", "head"][: 2 - tied]
+    for seed, name in enumerate(names):
+        getattr(model, f"{name}_adapter").rows[...] = update = normal(seed, 3, config.d_model)
+        table = getattr(changed, name)
+        table[...] = table[...].at[np.array(tokens)].add(update)
+    measure = jax.jit(jax.value_and_grad(lambda model: mj.lm_loss(model, batch)[0]))
+    loss, gradient = measure(changed)
+    with mesh_of("fsdp=2 tensor=2")[0]:
+        assert untrained_tokens(jax.device_put(changed, mj.weight_shardings(changed)), tokens) == []
+        found, of_rows = measure(jax.device_put(model, mj.weight_shardings(model)))
+    assert_close(found, loss)
+    for name in names:
+        expected = getattr(gradient, name)[np.array(tokens)]
+        assert_close(getattr(of_rows, f"{name}_adapter").rows[...], expected)
 
 
 def test_a_frozen_router_keeps_its_matrix_and_bias_while_muon_trains_the_rest(tmp_path):

@@ -130,7 +130,7 @@ def test_an_accelerator_computes_in_bfloat16_unless_told_otherwise(platform, key
     assert fit_to_devices(early, None, keys, resumes=False, platform=platform, devices=1) == config
 
 
-def test_only_training_from_scratch_has_demonstration_data(tmp_path, caplog):
+def test_only_training_from_scratch_has_demonstration_data(tmp_path):
     pretrained = f"model.pretrained={write(tmp_path, GRANITE_SETTINGS, granite_tensors())}"
     (blank := tmp_path / "run.yaml").write_text("data:\n  path:\n")
     out = "--out", tmp_path / "run"
@@ -138,9 +138,7 @@ def test_only_training_from_scratch_has_demonstration_data(tmp_path, caplog):
     assert "data.path is empty" in refusal("train", blank, *out)
     assert load_config(str(blank), ["data.path=a.txt"], needs_data=True)[0].data.path == "a.txt"
     assert load_config(str(blank), [pretrained])[0].data.path is None  # As `generate` asks.
-    with caplog.at_level("INFO", "moe_jax"):
-        load_config(None, needs_data=True)
-    assert "a demonstration on Python's standard library" in caplog.text
+    assert load_config(None, needs_data=True)[0].data.path is None
 
 
 @pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket/run", "https://localhost/run"])

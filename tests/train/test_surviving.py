@@ -211,6 +211,32 @@ def test_a_diverged_run_is_retuned_from_its_last_checkpoint(options, unbroken, t
     assert_same_run(out, unbroken)
 
 
+def test_another_seed_inside_an_epoch_gives_other_batches_of_the_unseen_rows(
+    options, tmp_path, monkeypatch
+):
+    def rows_read(*arguments):
+        rows = []
+
+        def read(read_rows, shape):
+            rows.extend(map(bytes, (batch := read_rows(slice(None))).tokens))
+            return batch
+
+        monkeypatch.setattr(loop, "global_batch", read)
+        run("train", *arguments, "--out", tmp_path / "run")
+        return rows
+
+    monkeypatch.setattr(loop, "make_step", lambda plan: make_step(CONFIG.train))
+    (tmp_path / "text.txt").write_text("".join(f"{i:04}" for i in range(6 * 4 * 6)))  # Six steps.
+    first = rows_read(*options, f"data.path={tmp_path / 'text.txt'}", "train.checkpoint_every=3")
+    shutil.rmtree(tmp_path / "run" / "checkpoints" / "6")
+    retuned = rows_read("--retune", "train.seed=1", "train.checkpoint_every=4")
+    assert len(set(first)) == 24
+    assert sorted(retuned) == sorted(first[12:])
+    assert set(retuned[:4]) != set(first[12:16])
+    shutil.rmtree(tmp_path / "run" / "checkpoints" / "6")
+    assert rows_read() == retuned[4:]
+
+
 def read_events(folder):
     for file in sorted(folder.iterdir()):
         rest = file.read_bytes()
