@@ -142,7 +142,9 @@ def test_the_ids_are_transformers_and_the_targets_what_the_model_would_generate(
         assert stop in ours.added_tokens
         # Only where the template writes no end does end-of-text or the next turn's token follow.
         assert rest[len(body) :][:1] in ([stop], [])
-        assert ours.decode(rest[len(answer) :]).strip() in ("", "<|eot|>")
+        # Some end every rendering with end-of-text, and some with the generation prompt.
+        left = ours.decode(rest[len(answer) :])
+        assert left.strip() in ("", "<|eot|>") or ours.decode(asked).endswith(left)
 
 
 def test_no_text_of_a_record_is_lost_without_a_refusal(pair):

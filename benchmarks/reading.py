@@ -1,0 +1,94 @@
+"""How the time to read and tokenize grows with the input, and what the checksums cost.
+
+    python -m benchmarks.reading [--tokenizer FOLDER_OR_HUB_ID] [--megabytes N]
+
+Times are the process's CPU time, the least of three runs.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from pathlib import Path
+
+from moe_jax.data.config import DataConfig
+from moe_jax.data.corpus import FORMAT
+from moe_jax.data.files import find_files
+from moe_jax.data.storage import HASHES, verified_record
+from moe_jax.data.tokenizer import load_tokenizer
+from moe_jax.data.tokenizing import write_corpus
+
+WORDS = "the of and a to in is that it for as was with be by on not he this are or from".split()  # noqa: SIM905
+CHINESE = [chr(code) for code in range(0x4E00, 0x4E00 + 2000)]
+
+
+def drawn(parts, size):
+    average = sum(len(part.encode()) for part in parts) / len(parts)
+    return "".join(random.Random(0).choices(parts, k=int(size / average)))
+
+
+def english(size):
+    return drawn([*(f" {word}" for word in WORDS), ".\n"], size)
+
+
+def cut(text, size):
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+INPUTS = {
+    "English": lambda size: {"a.txt": english(size)},
+    "Chinese": lambda size: {"a.txt": drawn(CHINESE, size)},
+    "One word per line": lambda size: {"a.txt": drawn([f"{word}\n" for word in WORDS], size)},
+    "One long line": lambda size: {"a.txt": drawn([f"{word} " for word in WORDS], size)},
+    "One long word": lambda size: {"a.txt": drawn("ACGT", size)},
+    "JSON Lines": lambda size: {
+        "a.jsonl": "\n".join(json.dumps({"text": text}) for text in cut(english(size), 1000))
+    },
+    "Many small files": lambda size: {
+        f"{number}.txt": text for number, text in enumerate(cut(english(size), 1000))
+    },
+}
+
+
+def seconds(function):
+    times = []
+    for _ in range(3):
+        began = time.process_time()
+        function()
+        times.append(time.process_time() - began)
+    return min(times)
+
+
+def measure(files, tokenizer):
+    """The seconds to write a corpus, to hash what it writes, and to verify it."""
+    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as out:
+        for name, text in files.items():
+            Path(data, name).write_text(text, "utf-8")
+        config = DataConfig(path=data)
+        writing = seconds(lambda: write_corpus(find_files(data), config, tokenizer, Path(out)))
+        stored = b"".join(file.read_bytes() for file in Path(out).glob("*.bin"))
+        hashing = seconds(lambda: HASHES[FORMAT](stored).digest())
+        return writing, hashing, len(stored) / seconds(lambda: verified_record(Path(out)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokenizer", default="bytes")
+    parser.add_argument("--megabytes", type=float, default=2, help="Of the smaller input.")
+    arguments = parser.parse_args()
+    tokenizer, size = load_tokenizer(arguments.tokenizer), int(arguments.megabytes * 1e6)
+    print(f"| Input | {size / 1e6:g} MB | {size / 1e5:g} MB | Ratio | Checksums | Verifying |")
+    print("|---|---|---|---|---|---|")
+    for name, make in INPUTS.items():
+        small, _, _ = measure(make(size), tokenizer)
+        large, hashing, rate = measure(make(10 * size), tokenizer)
+        print(
+            f"| {name} | {small:.3f} s | {large:.2f} s | {large / small:.1f} "
+            f"| {hashing / large:.2%} | {rate / 1e9:.1f} GB/s |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""Nothing of the user's is lost, damage is noticed, and a run keeps its own split."""
+
+import hashlib
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from moe_jax.data.corpus import Corpus
+from moe_jax.errors import InputError
+from moe_jax.train import run_corpus
+from moe_jax.train.opening import open_run
+from moe_jax.train.run_folder import RunFolder
+from moe_jax.train.settings import load_config, resumed_config
+from tests.datasets.common import documents, texts_of
+from tests.train.common import TEXT, TINY, metrics, refusal, run
+
+FORMAT_1 = Path(__file__).parent / "format1"
+"""A run on the folder `chats`, of which that format read every file, and held out the end."""
+TEXT_RUN = Path(__file__).parents[1] / "data" / "runs"
+
+
+def opened(out, *keys):
+    """The corpus of a run that is made ready, and takes no step."""
+    folder = RunFolder(out)
+    given = (
+        resumed_config(folder, None, keys)
+        if folder.steps_done
+        else load_config(None, [*TINY, *keys])
+    )
+    with open_run(*given, folder, retune=False) as (corpus, _):
+        return Corpus(
+            **vars(corpus) | {"tokens": corpus.tokens.copy(), "flags": corpus.flags.copy()}
+        )
+
+
+@pytest.fixture
+def started(tmp_path):
+    """A run without a checkpoint, and the key of its data."""
+    (tmp_path / "a.txt").write_text(TEXT)
+    opened(tmp_path / "run", data := f"data.path={tmp_path / 'a.txt'}")
+    return tmp_path / "run", data
+
+
+@pytest.fixture
+def chat_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMAT_1, tmp_path / "copy"))
+    return Path("run")
+
+
+def zero(file):
+    file.write_bytes(bytes(file.stat().st_size))
+
+
+def test_a_new_start_removes_only_files_that_it_wrote(started):
+    out, _ = started
+    own = ["corpus/notes.txt", "base/model.safetensors", "base/0/weights.bin"]
+    for name in own:
+        (out / name).parent.mkdir(exist_ok=True, parents=True)
+        (out / name).write_text("the user's own text")
+    for _ in range(2):
+        assert texts_of(opened(out, f"data.path={out / 'corpus'}")) == ["the user's own text"]
+    assert {(out / name).read_text() for name in own} == {"the user's own text"}
+
+
+def test_a_users_file_with_the_name_of_ours_is_not_replaced(started):
+    out, data = started
+    shutil.rmtree(out / "corpus")
+    (out / "corpus").mkdir()
+    (out / "corpus" / "corpus.json").write_text('["mine"]')
+    with pytest.raises(InputError, match=r"corpus\.json is not from a moe-jax run"):
+        opened(out, data)
+    assert documents(out / "corpus") == ["mine"]
+
+
+def test_intact_tokens_serve_again(started, monkeypatch):
+    monkeypatch.setattr(run_corpus, "write_corpus", None)
+    assert texts_of(opened(*started)) == documents(started[0] / "corpus") == [TEXT]
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "flags.bin", "corpus.json"])
+def test_a_flipped_bit_is_noticed_and_the_corpus_rebuilt(name, started):
+    out, data = started
+    file, rng = out / "corpus" / name, random.Random(0)
+    intact = file.read_bytes()
+    for _ in range(40):
+        content = bytearray(intact)
+        content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
+        file.write_bytes(content)
+        with pytest.raises(InputError, match=r"corpus.*(damaged|not valid JSON)"):
+            documents(out / "corpus")
+    assert texts_of(opened(out, data)) == [TEXT]
+    assert file.read_bytes() == intact
+
+
+def test_a_run_of_format_1_keeps_its_split_and_its_order(chat_run):
+    for keys in ([], [f"data.path={shutil.copytree('chats', 'moved')}"]):
+        training, held_out = opened(chat_run, *keys).split(RunFolder(chat_run).config().data)
+        batches = b"".join(training.shuffled_batch(s, 4, 56, 0).tokens.tobytes() for s in range(8))
+        # As the release that wrote it gives them.
+        assert (len(training), len(held_out)) == (702, 236)
+        assert hashlib.sha256(batches).hexdigest().startswith("f9ec24be67ad81d4")
+
+
+def test_a_run_of_format_1_is_scored_on_its_own_split_and_stops(chat_run):
+    for keys in ([], [f"data.path={shutil.copytree('chats', 'copy')}", "--held-out"]):
+        loss = float(run("eval", chat_run, *keys).split()[1])
+        assert loss == pytest.approx(metrics(chat_run)[-1]["eval_loss"], abs=1e-5)
+    assert run_corpus.taught_tokenizer(RunFolder(chat_run)).stop_tokens == [100, 102]
+
+
+def test_a_run_of_format_1_refuses_other_data_and_a_new_run_its_long_rows(chat_run):
+    keys = "data.path=run/corpus", "data.tokenizer=run/tokenizer", "train.seq_len=66"
+    assert "give the files from which run/corpus was tokenized" in refusal("data", *keys)
+    Path("chats/test.jsonl").unlink()
+    with pytest.raises(InputError, match="is not what run trained on"):
+        opened(chat_run)
+
+
+def test_a_run_goes_on_without_its_data_or_without_its_tokens_but_not_without_both(tmp_path):
+    out = shutil.copytree(TEXT_RUN / "v1", tmp_path / "run")
+    data, tokens = shutil.copy(TEXT_RUN / "text.txt", tmp_path), out / "corpus" / "tokens.bin"
+    intact = tokens.read_bytes()
+    zero(tokens)
+    assert opened(out, f"data.path={data}").format == 1
+    assert tokens.read_bytes() == intact
+
+    zero(tokens)
+    with run_corpus.verified_corpus(RunFolder(out)) as corpus:
+        assert corpus.tokens.tobytes() == intact
+    Path(data).unlink()
+    assert "corpus is damaged" in refusal("eval", out)
+    with pytest.raises(InputError, match=r"corpus is damaged.*give data\.path to rebuild it"):
+        opened(out)
+    tokens.write_bytes(intact)
+    assert opened(out).tokens.tobytes() == intact
