@@ -64,4 +64,6 @@ def _origin(source: "ModelSource") -> "Origin":
         copy = run.path / "unused.safetensors"
         unused = kept_unused(config.pretrained, revision, config.model, copy, known)
     settings = fitting_settings(config.model, known, positions=config.train.seq_len)
-    return Origin(settings, files, unused=unused).stopping_at(tokenizer.stop_tokens)
+    # A tokenizer's class may add an end token of its own, for which the model has no row.
+    stops = [token for token in tokenizer.stop_tokens if token < config.model.vocab_size]
+    return Origin(settings, files, unused=unused).stopping_at(stops)

@@ -31,7 +31,10 @@ def resolve_revision(source: Location, revision: str | None = None) -> str | Non
         f"{source}: no such folder",
     )
     with asking_the_hub(source):
-        return hub.resolve_revision(str(source), revision=revision).resolved
+        offline = hub.is_offline_mode()
+        return hub.resolve_revision(
+            str(source), revision=revision, local_files_only=offline
+        ).resolved
 
 
 def fetch(source: Location, *patterns: str, revision: str | None = None) -> dict[str, Path]:
@@ -56,6 +59,8 @@ def asking_the_hub(source: Location) -> Iterator[None]:
         reason = " ".join(str(error).split())
         if isinstance(error, hub.errors.RepositoryNotFoundError):  # Or private, or gated.
             reason += " To log in, run `hf auth login` or set HF_TOKEN."
+        if hub.is_offline_mode():
+            reason += " To download it, unset HF_HUB_OFFLINE."
         raise InputError(
             f"{source} is no folder, and the hub did not supply it: {reason}"
         ) from error

@@ -133,10 +133,16 @@ def copy_finite(name: str, values: np.ndarray, place: np.ndarray) -> None:
     """`place[...] = values`, unless they are not finite, or would not be in its dtype."""
     with np.errstate(over="ignore", invalid="ignore"):
         place[...] = values
-        if np.isfinite(place).all():
+        if _is_finite(place):
             return
-        require(np.isfinite(values).all(), f"tensor {name} holds NaN or infinity")
+        require(_is_finite(values), f"tensor {name} holds NaN or infinity")
     raise InputError(
         f"tensor {name} reaches {float(np.abs(values).max()):g}, which {place.dtype} cannot hold; "
         "choose a dtype with a wider range, such as bfloat16 or float32"
     )
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    if values.dtype == ml_dtypes.bfloat16:  # Its `isfinite` would slow a load by half.
+        return (values.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7F80
+    return bool(np.isfinite(values).all())

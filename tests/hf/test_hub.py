@@ -83,7 +83,7 @@ def test_offline_a_cache_without_the_optional_files_is_enough(hub, published, mo
     as_a_new_process()
     with pytest.raises(mj.InputError, match=r"mtp\.safetensors is missing"):
         mj.load_pretrained(MODEL)
-    with pytest.raises(mj.InputError, match="local cache"):
+    with pytest.raises(mj.InputError, match=r"local cache.*unset HF_HUB_OFFLINE"):
         mj.load_pretrained("org/other")
 
 

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import moe_jax as mj
 from moe_jax.hf import pretrained_config
+from moe_jax.hf.tensors import copy_finite
 from tests.hf.checkpoints import GRANITE_SETTINGS, V4_SETTINGS, granite_tensors, v4_tensors, write
 
 FUSED = "model.layers.1.block_sparse_moe.input_linear.weight"
@@ -43,6 +44,16 @@ def test_a_wrong_tensor_is_named(edit, message, tmp_path):
     edit(tensors := granite_tensors())
     with pytest.raises(mj.InputError, match=re.escape(message)):
         mj.load_pretrained(write(tmp_path, GRANITE_SETTINGS, tensors))
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32])
+def test_exactly_the_finite_values_are_copied(dtype):
+    largest, place = float(ml_dtypes.finfo(dtype).max), np.empty(2, dtype)
+    copy_finite("t", np.array([largest, -largest]), place)
+    assert place.tolist() == [largest, -largest]
+    for value in (np.nan, -np.nan, np.inf, -np.inf, 2 * largest, -2 * largest):
+        with pytest.raises(mj.InputError, match="cannot hold" if np.isfinite(value) else "NaN"):
+            copy_finite("t", np.array([0, value]), place)
 
 
 @pytest.mark.parametrize(
