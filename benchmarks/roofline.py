@@ -34,7 +34,7 @@ PARTS = {
     "indexer_loss": "indexer's loss",
     "select_entries": "indexer's selection",
     "sparse_attention": "sparse attention",
-    r"dense_attention|attention/while": "causal attention",
+    "dense_attention": "causal attention",
     r"\bexperts\b": "around the experts' products",
     r"\bexchange\b": "around the exchange",
     r"\brouter\b": "router",
@@ -79,7 +79,7 @@ class Roofline:
                 continue
             part = next(name for scope, name in PARTS.items() if re.search(scope, each.scopes))
             part = outer if outer and part == PARTS[""] else part
-            if each.op in ("while", "conditional", "call", "async-start"):
+            if each.op in ("while", "conditional", "call"):
                 trips, waits = self._trips(each, part)
                 self.parts[part].add(Cost(waits * SYNCHRONISATION, synchronisations=waits), times)
                 now += waits * SYNCHRONISATION

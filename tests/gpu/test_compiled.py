@@ -8,8 +8,9 @@ import re
 import jax
 import pytest
 
+from benchmarks.absent_gpus import absent_gpus
 from moe_jax import InputError
-from tests.gpu.h100 import compile_kernels, h100_mesh
+from tests.gpu.machine_code import compile_kernels
 from tests.kernels import real_sizes
 
 
@@ -32,10 +33,9 @@ def check(kernel):
 
 
 def on_one_h100(function, *args):
-    mesh = h100_mesh(x=1)
-    sharding = jax.NamedSharding(mesh, jax.P())
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with absent_gpus("h100", x=1) as mesh:
+        sharding = jax.NamedSharding(mesh, jax.P())
+        args = jax.tree.map(lambda x: x.update(sharding=sharding), args)
         return compile_kernels(function, *args)
 
 
@@ -47,8 +47,7 @@ def test_each_kernel(name):
 
 
 def test_a_v4_layers_training_step():
-    mesh = h100_mesh(expert=4, context=2)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with absent_gpus("h100", expert=4, context=2) as mesh:
         step = real_sizes.training_step(real_sizes.V4_FLASH_LAYER, mesh, "gpu")
         program, kernels = compile_kernels(*step)
     assert {check(kernel) for kernel in kernels} == real_sizes.KERNEL_NAMES

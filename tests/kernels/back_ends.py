@@ -5,6 +5,7 @@ The interpreters fill scratch and outputs with NaN, and look for races.
 
 import contextlib
 import io
+from importlib.util import find_spec
 from unittest import mock
 
 import jax
@@ -12,26 +13,44 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from moe_jax.kernels.devices import device_class
+from moe_jax.bench.tolerance import require_close
+from moe_jax.kernels.choice import OFFERS, candidates
+from moe_jax.kernels.devices import architecture, device_class
 
 PALLAS = [
     pytest.param(
         "gpu",
         marks=pytest.mark.skipif(
-            device_class() != "gpu" and jax.__version_info__ < (0, 12, 1),
-            reason="interpreting these kernels needs jax 0.12.1",
+            device_class() != "gpu"
+            and (architecture() != "cpu" or jax.__version_info__ < (0, 12, 1)),
+            reason="these kernels need Hopper, or jax 0.12.1 to be interpreted on a CPU",
         ),
     ),
     "tpu",
 ]
+TOKAMAX = pytest.param(
+    "tokamax", marks=pytest.mark.skipif(not find_spec("tokamax"), reason="needs the cuda extra")
+)
+ON_GPUS = ("gpu", "tokamax", "cudnn", "ragged_dot_mgpu")
+
+
+def only_on_its_device(operation, name):
+    assert name in OFFERS[operation]
+    absent = name not in candidates(operation)
+    return pytest.param(name, marks=pytest.mark.skipif(absent, reason="it has no interpreter"))
 
 
 def dtype_for(back_end):
-    return jnp.bfloat16 if back_end == "gpu" else jnp.float32
+    return jnp.bfloat16 if back_end in ON_GPUS else jnp.float32
 
 
 def tolerance_for(back_end):
-    return 2e-2 if back_end == "gpu" else 2e-5
+    return 2e-2 if back_end in ON_GPUS else 2e-5
+
+
+def assert_agrees(actual, expected, back_end):
+    """Element by element, so that one wrong tile of small values would show."""
+    require_close(actual, expected, dtype_for(back_end))
 
 
 def rounded(back_end, tree):
@@ -47,6 +66,9 @@ def cast(tree, dtype):
 def running(back_end, blocks=1):
     """`blocks` share the work of an interpreted GPU kernel."""
     with contextlib.ExitStack() as stack:
+        back_end = {"megablox": "tpu", "splash": "tpu"}.get(back_end, back_end)
+        if architecture() in ("cpu", "tpu"):
+            stack.enter_context(_stand_in(back_end))
         if back_end == device_class() or back_end not in ("gpu", "tpu"):
             yield
             return
@@ -63,3 +85,21 @@ def running(back_end, blocks=1):
         yield
         jax.effects_barrier()
         assert "race" not in printed.getvalue().lower()  # Before jax 0.12, a race only prints.
+
+
+def _stand_in(back_end):
+    """These have no interpreter. Their libraries' XLA forms take the same calls."""
+    if back_end == "cudnn":
+        real = jax.nn.dot_product_attention
+        plain = lambda *a, implementation, **k: real(*a, **k)  # noqa: E731
+        return mock.patch.object(jax.nn, "dot_product_attention", plain)
+    if back_end != "tokamax":
+        return contextlib.nullcontext()
+    from tokamax._src.ops.attention.base import DotProductAttention, DotProductAttentionVjp
+    from tokamax._src.ops.ragged_dot.base import RaggedDot
+
+    return mock.patch.multiple(
+        "tokamax.ops.gpu",
+        PallasTritonRaggedDot=lambda config: RaggedDot(),
+        PallasTritonFlashAttention=lambda: DotProductAttention(vjp=DotProductAttentionVjp()),
+    )

@@ -8,9 +8,8 @@ import pytest
 from moe_jax.documents import find_documents
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.dense_attention import Causal, dense_attention
-from moe_jax.kernels.devices import device_class
 from tests.helpers import assert_close, normal, temporaries, value_and_grads
-from tests.kernels.back_ends import PALLAS, dtype_for, rounded, running, tolerance_for
+from tests.kernels.back_ends import TOKAMAX, assert_agrees, dtype_for, rounded, running
 
 
 def causal(segment_ids):
@@ -51,14 +50,8 @@ def test_memory_is_linear_in_the_length():
 
 
 @pytest.mark.parametrize("pattern", ["causal", "window", "packed", "masked"])
-@pytest.mark.parametrize("back_end", PALLAS)
-def test_the_kernels_that_jax_ships(back_end, pattern, monkeypatch):
-    if back_end == "gpu" and device_class() != "gpu":
-        # cuDNN has no interpreter. XLA stands in for it behind the same function.
-        real = jax.nn.dot_product_attention
-        monkeypatch.setattr(
-            jax.nn, "dot_product_attention", lambda *a, implementation, **k: real(*a, **k)
-        )
+@pytest.mark.parametrize("back_end", ["cudnn", "splash", TOKAMAX])
+def test_the_libraries_kernels(back_end, pattern, monkeypatch):
     monkeypatch.setattr("moe_jax.kernels.dense_attention.causal.MASKED_CHUNK", 128)
     # The interpreters cannot run under remat.
     monkeypatch.setattr(jax, "checkpoint", lambda function: function)
@@ -74,8 +67,8 @@ def test_the_kernels_that_jax_ships(back_end, pattern, monkeypatch):
         options = {"sink": sink, "causal": hint, "implementation": implementation}
         return dense_attention(*qkv, span, scale=0.3, **options)
 
-    operands = rounded(back_end, [*inputs(140), *[normal(3, 4)] * (back_end == "tpu")])
+    operands = rounded(back_end, [*inputs(140), *[normal(3, 4)] * (back_end != "cudnn")])
     with running(back_end):
         actual = jax.block_until_ready(value_and_grads(partial(attend, back_end), *operands))
     expected = value_and_grads(partial(attend, "reference"), *operands)
-    assert_close(actual, expected, tolerance_for(back_end))
+    assert_agrees(actual, expected, back_end)

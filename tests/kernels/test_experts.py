@@ -12,11 +12,19 @@ from hypothesis import strategies as st
 
 from moe_jax import ExpertExtras, ExpertMatrices, InputError, SwiGLU, apply_experts
 from moe_jax.kernels.choice import find_kernel
-from moe_jax.kernels.experts import grouped
+from moe_jax.kernels.experts import cpu, grouped
 from moe_jax.kernels.experts.megablox import Kernels as Megablox
 from moe_jax.kernels.experts.xla import BatchedProducts
 from tests.helpers import assert_close, normal, temporaries, value_and_grads
-from tests.kernels.back_ends import PALLAS, rounded, running, tolerance_for
+from tests.kernels.back_ends import (
+    ON_GPUS,
+    PALLAS,
+    TOKAMAX,
+    assert_agrees,
+    only_on_its_device,
+    rounded,
+    running,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +53,7 @@ BACK_ENDS = {
     "gpu": partial(apply_experts, implementation="gpu"),
     "tpu": partial(apply_experts, implementation="tpu"),
 }
-EVERY_BACK_END = ["cpu", "batched", "poisoned", "megablox", *PALLAS]
+EVERY_BACK_END = ["cpu", "batched", "poisoned", "megablox", TOKAMAX, *PALLAS]
 
 
 def problem(tokens, k, experts, d_model, d_expert, dtype=jnp.float32, seed=0):
@@ -58,10 +66,10 @@ def problem(tokens, k, experts, d_model, d_expert, dtype=jnp.float32, seed=0):
 
 def run(back_end, experts, x, weights, *own, activation=SwiGLU(), **options):  # noqa: B008
     apply = BACK_ENDS.get(back_end) or partial(apply_experts, implementation=back_end)
-    name = getattr(back_end, "name", back_end).replace("megablox", "tpu")
+    name = getattr(back_end, "name", back_end)
 
     def function(x, weights, *own):
-        x = x.astype(jnp.bfloat16) if name == "gpu" else x
+        x = x.astype(jnp.bfloat16) if name in ON_GPUS else x
         return apply(x, jnp.asarray(experts), weights, *own, activation=activation)
 
     with running(name, **options):
@@ -97,10 +105,10 @@ def test_values_and_gradients(back_end, routing):
     experts = ROUTINGS[routing](np.random.default_rng(0))
     inputs = rounded(back_end, problem(*experts.shape, 5, 19, 13))
     # In bfloat16, rounding moves some values across a clamp, where the gradient jumps.
-    activation = SwiGLU(None if back_end == "gpu" else 1.0)
+    activation = SwiGLU(None if back_end in ON_GPUS else 1.0)
     actual = run(back_end, experts, *inputs, activation=activation)
     expected = run("reference", experts, *inputs, activation=activation)
-    assert_close(actual, expected, tolerance_for(back_end))
+    assert_agrees(actual, expected, back_end)
     idle = np.setdiff1d(np.arange(5), experts)
     assert not any(np.asarray(gradient)[idle].any() for gradient in actual[1][2])
 
@@ -134,10 +142,10 @@ def test_biases_and_adapters(back_end, parts):
     }
 
     inputs = rounded(back_end, (x, weights, matrices, ExpertExtras(**extras)))
-    activation = SwiGLU(None if back_end == "gpu" else 2, 1.7, 1)
+    activation = SwiGLU(None if back_end in ON_GPUS else 2, 1.7, 1)
     actual = run(back_end, experts, *inputs, activation=activation)
     expected = run("reference", experts, *inputs, activation=activation)
-    assert_close(actual, expected, tolerance_for(back_end))
+    assert_agrees(actual, expected, back_end)
     assert actual[1][2].gate.any() == ("left" not in parts)
 
 
@@ -151,7 +159,26 @@ def test_kernels_over_several_tiles_in_each_direction(back_end, variant):
     kernel = dataclasses.replace(find_kernel("experts", back_end), **tiles[back_end][variant])
     experts = np.random.default_rng(0).permutation(np.repeat([0, 2, 3, -1], [257, 1, 128, 14]))
     inputs = experts.reshape(200, 2), *rounded(back_end, problem(200, 2, 4, 384, 256))
-    assert_close(run(kernel, *inputs, blocks=3), run("reference", *inputs), tolerance_for(back_end))
+    assert_agrees(run(kernel, *inputs, blocks=3), run("reference", *inputs), back_end)
+
+
+@pytest.mark.parametrize("back_end", [TOKAMAX, only_on_its_device("experts", "ragged_dot_mgpu")])
+def test_the_libraries_kernels_at_widths_that_fit_their_tiles(back_end):
+    experts = np.random.default_rng(0).permutation(np.repeat([0, 2, 3, -1], [257, 1, 128, 14]))
+    inputs = experts.reshape(200, 2), *rounded(back_end, problem(200, 2, 4, 512, 256))
+    assert_agrees(run(back_end, *inputs), run("reference", *inputs), back_end)
+
+
+@pytest.mark.parametrize("kernel", [None, Poisoned(row_multiple=16)])
+def test_buffers_need_room_only_for_the_assignments_that_name_an_expert(kernel):
+    experts = np.random.default_rng(0).integers(-20, 5, (37, 4))
+    inputs, room = problem(37, 4, 5, 19, 13), int((experts >= 0).sum())
+
+    def apply(x, weights, matrices):
+        operands = x, jnp.asarray(experts), weights, matrices, ExpertExtras(), SwiGLU(), room
+        return grouped.apply_experts(*operands, kernel) if kernel else cpu.apply_experts(*operands)
+
+    assert_close(value_and_grads(apply, *inputs), run("reference", experts, *inputs))
 
 
 @pytest.mark.parametrize("back_end", PALLAS)
@@ -160,7 +187,7 @@ def test_kernels_clamp(back_end):
     experts, (x, weights, matrices) = np.array([[0, 1]] * 9), problem(9, 2, 2, 8, 8)
     inputs = experts, x.round(), weights, jax.tree.map(jnp.sign, matrices)
     actual, expected = (run(x, *inputs, activation=SwiGLU(1.5)) for x in (back_end, "reference"))
-    assert_close(actual, expected, tolerance_for(back_end))
+    assert_agrees(actual, expected, back_end)
 
 
 @settings(max_examples=10)
@@ -177,7 +204,7 @@ def test_nan_in_an_unused_expert_or_an_unrouted_token_stays_there(back_end):
     x, weights, matrices = rounded(back_end, problem(3, 2, 3, 8, 8))
     poisoned = x.at[1].set(jnp.nan), weights, jax.tree.map(lambda m: m.at[1].set(jnp.nan), matrices)
     expected = run("reference", experts, x, weights, matrices)
-    assert_close(run(back_end, experts, *poisoned), expected, tolerance_for(back_end))
+    assert_agrees(run(back_end, experts, *poisoned), expected, back_end)
 
 
 def test_float32_matrices_get_float32_gradients_from_a_bfloat16_pass():

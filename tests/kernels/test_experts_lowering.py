@@ -1,7 +1,5 @@
 """Which kernel each kind of device gets. These programs are lowered, not compiled or run."""
 
-from types import SimpleNamespace
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -9,8 +7,13 @@ from flax import nnx
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
 from moe_jax import ExpertMatrices, InputError, MoE, RouterConfig, apply_experts
+from moe_jax.kernels.devices import has_mosaic_gpu
 
-has_mosaic_gpu = jax.__version_info__ >= (0, 11, 2)
+
+@pytest.fixture(autouse=True)
+def _without_tokamax(monkeypatch):
+    """tests/gpu has the defaults with it."""
+    monkeypatch.setattr("moe_jax.kernels.choice.find_spec", lambda _: None)
 
 
 def lower(kind, platform, dtype=jnp.bfloat16, tokens=4096, implementation=None):
@@ -41,12 +44,10 @@ def test_tpu_uses_megablox(kind, dtype):
     assert "stablehlo.dot_general" not in text
 
 
-@pytest.mark.skipif(not has_mosaic_gpu, reason="Mosaic GPU needs jax 0.11.2")
-def test_hopper_uses_mosaic_gpu(monkeypatch):
-    # JAX's kernel asks the first device for its number of multiprocessors.
-    monkeypatch.setattr(jax, "devices", lambda *_: [SimpleNamespace(core_count=132)])
+@pytest.mark.skipif(not has_mosaic_gpu(), reason="Mosaic GPU needs jax 0.11.2")
+def test_hopper_without_tokamax_uses_the_kernels_of_jax():
     text = lower("NVIDIA H100 80GB HBM3", "cuda")
-    assert text.count("custom_call @mosaic_gpu") == 9
+    assert text.count("custom_call @mosaic_gpu") == 6
     assert "stablehlo.dot_general" not in text
 
 
@@ -55,15 +56,15 @@ def test_hopper_uses_mosaic_gpu(monkeypatch):
 )
 def test_other_gpus_and_dtypes_use_a_few_batched_products(kind, dtype):
     text = lower(kind, "cuda", dtype)
-    assert 0 < text.count("stablehlo.dot_general") <= 9
+    assert 0 < text.count("stablehlo.dot_general") <= 6
     assert "mosaic_gpu" not in text
     assert "ragged_dot" not in text
 
 
 @pytest.mark.parametrize(("kind", "platform"), [("TPU v5p", "tpu"), ("NVIDIA H100", "cuda")])
 @pytest.mark.parametrize("devices", [8, 32])
-def test_the_kernels_lower_inside_the_exchange_under_remat(kind, platform, devices, monkeypatch):
-    if platform == "cuda" and not has_mosaic_gpu:
+def test_the_kernels_lower_inside_the_exchange_under_remat(kind, platform, devices):
+    if platform == "cuda" and not has_mosaic_gpu():
         pytest.skip("Mosaic GPU needs jax 0.11.2")
     device = AbstractDevice(device_kind=kind, num_cores=1, platform=platform)
     mesh = AbstractMesh((devices,), ("expert",), (AxisType.Auto,), abstract_device=device)
@@ -72,8 +73,6 @@ def test_the_kernels_lower_inside_the_exchange_under_remat(kind, platform, devic
         x = jax.ShapeDtypeStruct(
             (devices, 1024, 2048), jnp.bfloat16, sharding=NamedSharding(mesh, jax.P("expert"))
         )
-        if platform == "cuda":
-            monkeypatch.setattr(jax, "devices", lambda *_: [SimpleNamespace(core_count=132)])
         gradient = jax.grad(jax.checkpoint(lambda moe, x: moe(x)[0].astype(jnp.float32).var()))
         text = jax.jit(gradient).trace(moe, x).lower(lowering_platforms=(platform,)).as_text()
     assert {"tpu": "tpu_custom_call", "cuda": "mosaic_gpu"}[platform] in text

@@ -9,7 +9,7 @@ from moe_jax.kernels.choice import find_kernel
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.sparse_attention import sparse_attention
 from tests.helpers import assert_close, normal, value_and_grads
-from tests.kernels.back_ends import PALLAS, cast, dtype_for, running, tolerance_for
+from tests.kernels.back_ends import PALLAS, assert_agrees, cast, dtype_for, running
 
 
 def visible_entries(form, length, count):
@@ -69,7 +69,7 @@ def test_kernels(back_end, form, count, length, window, history, shape):
     if back_end == "tpu":  # Several blocks and segments.
         kernel = dataclasses.replace(kernel, block=32, segment_bytes=4 * max(shape[1], 128) * 96)
     actual = run(kernel, *case, dtype_for(back_end), shape)
-    assert_close(actual, run("reference", *case, shape=shape), tolerance_for(back_end))
+    assert_agrees(actual, run("reference", *case, shape=shape), back_end)
 
 
 def test_the_tpu_kernel_across_bands():
