@@ -44,6 +44,10 @@ def device_class() -> str:
     return {"hopper": "gpu", "ampere": "other", "blackwell": "other"}.get(name, name)
 
 
+def is_absent() -> bool:
+    return jax.devices()[0].device_kind != current_device().device_kind
+
+
 def has_mosaic_gpu() -> bool:
     return jax.__version_info__ >= (0, 11, 2)
 
@@ -51,7 +55,7 @@ def has_mosaic_gpu() -> bool:
 def posing_as_the_default() -> contextlib.AbstractContextManager[Any]:
     """Libraries' kernels ask the default device about itself. An absent GPU answers instead."""
     stack, gpu = contextlib.ExitStack(), GPUS.get(architecture())
-    if gpu and jax.devices()[0].device_kind != current_device().device_kind:
+    if gpu and is_absent():
         from unittest.mock import patch
 
         absent = _Absent(

@@ -45,6 +45,15 @@ def project(x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"]) -> Float[
     return y.reshape(*x.shape[:-1], matrix.shape[1])
 
 
+def project_groups(
+    x: Float[Array, "batch seq groups a"], matrices: Float[Array, "groups a b"]
+) -> Float[Array, "batch seq groups b"]:
+    """`project`, with a matrix for each group."""
+    if device_class() == "cpu":  # There a batched product is in float32 anyway.
+        return product("bsgi,gio->bsgo", x, matrices)
+    return jax.vmap(project, (-2, 0), -2)(x, matrices)
+
+
 def _matmul(rows: Array, matrix: Array) -> Array:
     return product("ra,ab->rb", rows, matrix.astype(rows.dtype))
 

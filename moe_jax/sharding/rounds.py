@@ -14,7 +14,10 @@ from jax import lax
 from jaxtyping import Array, Int
 
 Round = Callable[..., Array]
-"""`(index, plan, *operands)` gives a term. `plan` holds integers, the operands floats."""
+"""`(index, plan, *operands)` gives a term. `plan` holds integers, the operands floats.
+
+The last operand is the matrices.
+"""
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -39,7 +42,11 @@ def _backward(run: Round, residuals: Any, dy: Array) -> tuple[Any, ...]:
         _, pull_back = jax.vjp(partial(run, index, plan), *operands)
         return jax.tree.map(jnp.add, gradients, pull_back(dy))
 
-    return None, None, lax.fori_loop(1, count, add_round, pull_back_first(dy))
+    # The matrices' first gradient stays out of the loop, so that it can overlap what follows.
+    *of_tokens, of_matrices = pull_back_first(dy)
+    start = *of_tokens, jax.tree.map(jnp.zeros_like, of_matrices)
+    *of_tokens, later = lax.fori_loop(1, count, add_round, start)
+    return None, None, (*of_tokens, jax.tree.map(jnp.add, of_matrices, later))
 
 
 in_rounds.defvjp(_forward, _backward)

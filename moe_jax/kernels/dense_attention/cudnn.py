@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from moe_jax.kernels.common import GPU_DTYPES
 from moe_jax.kernels.dense_attention.causal import CausalKernel
-from moe_jax.kernels.devices import architecture
+from moe_jax.kernels.devices import architecture, is_absent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Kernels(CausalKernel):
 
     def _attend(self, qkv: list[Array], sink: Array | None, **options: Any) -> Array:
         queries, keys, values = qkv
+        self.require_support("its GPU is not here" * is_absent())
         self.require_support("cuDNN's attention has no sinks" * (sink is not None))
         widest = 256 if architecture() == "hopper" else 128
         self.require_support(f"cuDNN's heads are at most {widest} wide" * (keys.shape[3] > widest))

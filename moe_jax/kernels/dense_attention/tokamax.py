@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import tokamax
 from jaxtyping import Array
 from tokamax._src.ops.attention.base import Mask  # Only the operation that takes it is public.
 from tokamax.ops import gpu
@@ -52,8 +53,7 @@ def _forward(qkv: Any, span: Span, sink: Any, operation: Any, scale: float, is_c
     def run(qkv: Any, span: Span) -> Any:
         return operation(*qkv, **_options(span, scale, is_causal), return_residuals=True)
 
-    with posing_as_the_default():
-        output, (top, mass) = without_types(run, qkv, span)  # Each [batch, heads, seq].
+    output, (top, mass) = _call(run, qkv, span)  # Each [batch, heads, seq].
     if sink is not None:  # With the sink in their sums, the kernel's backward pass is right too.
         with_sink = jnp.maximum(top, sink[:, None])
         of_keys = mass * jnp.exp(top - with_sink)
@@ -70,8 +70,7 @@ def _backward(operation: Any, scale: float, is_causal: bool, saved: Any, doutput
         return [found[name] for name in "qkv"]
 
     qkv, span, sink, output, (top, mass) = saved
-    with posing_as_the_default():
-        dqkv, dsink = without_types(run, qkv, span, (top, mass), output, doutput), None
+    dqkv, dsink = _call(run, qkv, span, (top, mass), output, doutput), None
     if sink is not None:
         baseline = jnp.sum(output.astype(jnp.float32) * doutput, axis=-1).mT
         dsink = -jnp.sum(jnp.exp(sink[:, None] - top) / mass * baseline, axis=(0, 2))
@@ -79,6 +78,12 @@ def _backward(operation: Any, scale: float, is_causal: bool, saved: Any, doutput
 
 
 _attend.defvjp(_forward, _backward)
+
+
+def _call(run: Any, *operands: Any) -> Any:
+    # Its table of tuned tiles has few shapes, and warns of every other.
+    with posing_as_the_default(), tokamax.config.ignore_autotuning_cache(True):
+        return without_types(run, *operands)
 
 
 def _options(span: Span, scale: float, is_causal: bool) -> dict[str, Any]:

@@ -34,8 +34,7 @@ def _forward(
         logits = partial(_logits, q, entries, scale)
 
         def scores(keys: Keys) -> Array:
-            dots = keys.dot(index_q, keys.read(index_keys))
-            return jnp.where(keys.mask, sum_heads(dots, weights), MASKED)
+            return sum_heads(keys.dot(index_q, keys.read(index_keys)), weights)
 
         log_mass = _log_sum_exp(logits, support, tiling, q.shape[:3])
         normalizer = jnp.logaddexp(log_mass, local_log_mass)
@@ -44,11 +43,12 @@ def _forward(
 
         def add_terms(keys: Keys, state: Any) -> Any:
             total, dkeys, dq, dweights = state
-            log_p = jax.nn.logsumexp(logits(keys) - normalizer[..., None], axis=2) - log_p_total
+            # Every term is at most 1, so no pass over the heads needs to find the largest.
+            p = jnp.exp(logits(keys) - (normalizer + log_p_total)[..., None]).sum(2)
             log_q = scores(keys) - log_q_total
-            total += jnp.sum(jnp.exp(log_p) * (log_p - log_q), where=keys.mask)
+            total += jnp.sum(jax.scipy.special.xlogy(p, p) - p * log_q, where=keys.mask)
 
-            dscores = jnp.where(keys.mask, jnp.exp(log_q) - jnp.exp(log_p), 0)
+            dscores = jnp.where(keys.mask, jnp.exp(log_q) - p, 0)
             rows = keys.read(index_keys)
             ddots, dweight = jax.vjp(sum_heads, keys.dot(index_q, rows), weights)[1](dscores)
             dkeys = keys.scatter(dkeys, ddots, index_q)
@@ -90,11 +90,14 @@ def entry_log_mass(
 
 
 def _logits(q: Array, entries: Array, scale: float, keys: Keys) -> Array:
-    return jnp.where(keys.mask[:, :, None], keys.dot(q, keys.read(entries)) * scale, MASKED)
+    return keys.dot(q, keys.read(entries)) * scale
 
 
 def _log_sum_exp(values: Any, support: Support, tiling: Tiling, shape: tuple[int, ...]) -> Array:
     def add(keys: Keys, total: Array) -> Array:
-        return jnp.logaddexp(total, jax.nn.logsumexp(values(keys), axis=-1))
+        # Masked within each reduction: XLA would store a masked copy for both to read.
+        x, mask = values(keys), jnp.expand_dims(keys.mask, range(2, len(shape)))
+        top = jnp.maximum(total, x.max(-1, where=mask, initial=MASKED))
+        return top + jnp.log(jnp.exp(total - top) + jnp.exp(x - top[..., None]).sum(-1, where=mask))
 
     return over_support(support, tiling, add, jnp.full(shape, MASKED, jnp.float32))

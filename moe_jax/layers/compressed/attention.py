@@ -21,7 +21,7 @@ from moe_jax.kernels.indexer import (
     indexer_loss,
     select_entries,
 )
-from moe_jax.kernels.products import product
+from moe_jax.kernels.products import project_groups
 from moe_jax.kernels.sparse_attention import sparse_attention
 from moe_jax.kernels.tags import tag
 from moe_jax.layers.basic import (
@@ -244,7 +244,7 @@ class CompressedSparseAttention(ShardedModule):
     def _project_output(self, heads: Array, position: Array, layout: Layout) -> Array:
         # Values carry their keys' rotation; turning back leaves only relative positions.
         heads, down = self._rotate(heads, -position), self.output_down[...].astype(heads.dtype)
-        low_rank = product("bsgi,gio->bsgo", heads.reshape(*position.shape, len(down), -1), down)
+        low_rank = project_groups(heads.reshape(*position.shape, len(down), -1), down)
         low_rank = tag(low_rank.reshape(*position.shape, -1).astype(heads.dtype), "projections")
         return self.output_up.reduce(low_rank, layout)
 
