@@ -106,8 +106,8 @@ def _lm_loss(model: Decoder, tokens: Tokens, loss_mask: Any, totals: Totals | No
 
     def target_loss(hidden: Array, ahead: int) -> TargetLoss:
         scored = layout.pieces.take(_has_target(tokens, ahead, loss_mask))
-        logprobs = head.logprobs(hidden, _ahead(tokens.rows, ahead))
-        own = TargetLoss(-logprobs.sum(where=scored), scored.sum(dtype=jnp.int32))
+        logprob = head.summed_logprobs(hidden, _ahead(tokens.rows, ahead), scored)
+        own = TargetLoss(-logprob, scored.sum(dtype=jnp.int32))
         return lax.psum(own, layout.axes)
 
     next_token, mtp = target_loss(model.readout(residual, layout), 1), None

@@ -1,18 +1,22 @@
 """Tables whose rows, one per token id, are split over the tensor axes."""
 
-from typing import NamedTuple
+import math
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.invariance import is_strict, stage
 from moe_jax.kernels.chunks import MASKED, even_chunk
 from moe_jax.kernels.common import ceil_div, pad_axis, pick, round_up
 from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import product, project
+from moe_jax.kernels.summed import sum_over_chunks
 from moe_jax.sharding.layout import Layout
+from moe_jax.varying import vary_together
 
 LOGIT_ROWS = 512
 """Tokens whose logits exist at one time, on a CPU."""
@@ -68,25 +72,37 @@ class Vocabulary(NamedTuple):
             self.layout.gather_tokens(hidden),
             self.layout.context_pieces.take(targets),
         )
-        most = (
-            LOGIT_ROWS
-            if device_class() == "cpu"
-            else 2 ** (LOGITS // len(self.rows)).bit_length() // 2
-        )
-        rows = even_chunk(targets.size, most)
-
-        def in_chunks(x: Array) -> Array:
-            flat = pad_axis(lax.collapse(x, 0, 2), 0, round_up(targets.size, rows))
-            return flat.reshape(-1, rows, *x.shape[2:])
 
         def summarize(chunk: tuple[Array, Array]) -> Array:
             own = jax.checkpoint(lambda: self._summarize(self._logits(chunk[0]), chunk[1]))
             return stage(own, invariant=self.layout.invariant)
 
-        summaries = lax.map(summarize, (in_chunks(hidden), in_chunks(targets)))
+        summaries = lax.map(summarize, self._in_chunks(hidden, targets))
         summaries = summaries.reshape(-1, 2)[: targets.size].reshape(*targets.shape, 1, 2)
         chosen, log_mass = jnp.unstack(self.layout.all_heads(summaries), axis=-1)
         return chosen.sum(-1) - jax.nn.logsumexp(log_mass, axis=-1)
+
+    @jax.named_scope("vocabulary")
+    def summed_logprobs(
+        self,
+        hidden: Float[Array, "batch own d_model"],
+        targets: Int[Array, "batch seq"],
+        scored: Bool[Array, "batch own"],
+    ) -> Float[Array, ""]:
+        """`logprobs(hidden, targets).sum(where=scored)`, with a product fewer where it can."""
+        if self.layout.tensor or self.layout.invariant:
+            return self.logprobs(hidden, targets).sum(where=scored)
+        term = partial(_summed_logprobs, self[1:])
+        chunks, *labels = self._in_chunks(hidden, self.layout.pieces.take(targets), scored)
+        return sum_over_chunks(term, *vary_together((self.rows, chunks, labels)))
+
+    def _in_chunks(self, *by_token: Array) -> list[Array]:
+        count, most = math.prod(by_token[0].shape[:2]), LOGIT_ROWS
+        if device_class() != "cpu":
+            most = 2 ** int(math.log2(LOGITS / len(self.rows)))
+        rows = even_chunk(count, most)
+        flat = (pad_axis(lax.collapse(x, 0, 2), 0, round_up(count, rows)) for x in by_token)
+        return [x.reshape(-1, rows, *x.shape[1:]) for x in flat]
 
     def _logits(self, hidden: Array) -> Array:
         if is_strict():  # A strict product would copy the transposed table.
@@ -108,3 +124,8 @@ class Vocabulary(NamedTuple):
     @property
     def _first(self) -> Array:
         return self.layout.tensor_index * len(self.rows)
+
+
+def _summed_logprobs(fields: Any, table: Array, hidden: Array, labels: list[Array]) -> Array:
+    head, (targets, scored) = Vocabulary(table, *fields), labels
+    return head.logprobs_from(head.logits(hidden), targets).sum(where=scored)

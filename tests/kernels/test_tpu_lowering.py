@@ -11,8 +11,12 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
+from moe_jax.kernels.choice import recording_choices
 from moe_jax.kernels.common import round_up
 from moe_jax.kernels.tpu import BLOCK_BYTES, VMEM_BYTES
+from moe_jax.kernels.verdicts import Verdict
+from moe_jax.plan.figures import trace_step
+from moe_jax.train.settings import load_config
 from tests.kernels import real_sizes
 
 CHIPS = {"TPU v5p": "TPU_V5P", "TPU v6 lite": "TPU_V6E", "TPU7x": "TPU_7X"}
@@ -83,3 +87,26 @@ def test_a_qwen3_layers_training_step(context):
     with jax.sharding.use_abstract_mesh(mesh := mesh_of("TPU v5p", expert=4, context=context)):
         step = real_sizes.training_step(real_sizes.QWEN3_LAYER, mesh, "tpu")
         assert sum("splash" in name for name in set(lowered_kernels("TPU v5p", *step))) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", CHIPS)
+@pytest.mark.parametrize(("name", "fsdp", "expert"), [("qwen3_30b", 1, 8), ("v4_flash", 8, 32)])
+def test_the_published_models_steps_take_fused_kernels(name, fsdp, expert, kind, monkeypatch):
+    def only_sparse_attention_passed(operation, _):
+        return Verdict(passed=("tpu",) * (operation in ("sparse_attention", "indexer")))
+
+    monkeypatch.setattr("moe_jax.kernels.choice.verdict_for", only_sparse_attention_passed)
+    sizes = f"mesh.fsdp={fsdp}", f"mesh.expert={expert}", f"train.batch_size={4 * fsdp * expert}"
+    config, _ = load_config(name, sizes)
+    jax.clear_caches()
+    with (
+        jax.sharding.use_abstract_mesh(mesh := mesh_of(kind, **config.mesh.sizes)),
+        jax.default_matmul_precision("default"),
+        recording_choices() as choices,
+    ):
+        trace_step(config, mesh)[1].lower(lowering_platforms=("tpu",))
+    jax.clear_caches()
+    assert choices.pop("experts") == {"megablox"}
+    own = {"sparse_attention": {"tpu"}, "indexer": {"tpu"}}
+    assert choices == (own if name == "v4_flash" else {"dense_attention": {"splash"}})

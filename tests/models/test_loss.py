@@ -81,9 +81,22 @@ def test_micro_batches_add_up_to_the_whole(config):
     assert_close(with_gate_scales_joined(grads), with_gate_scales_joined(whole[1]))
 
 
-def test_remat_changes_no_loss_count_or_gradient():
-    results = (loss_and_grads(tiny_model(remat=remat), TOKENS, SEGMENTS) for remat in (True, False))
-    assert_close(*results)
+def test_the_loss_has_the_derivatives_of_its_log_probabilities(monkeypatch):
+    monkeypatch.setattr("moe_jax.sharding.vocabulary.LOGIT_ROWS", 7)
+    operands = normal(0, 2, 24, 8), normal(1, 61, 8)
+
+    def derivatives(in_one_pass):
+        def total(hidden, table):
+            head, scored = Vocabulary.of(table, 61, Layout(), 0.5), TOKENS[:2] % 3 > 0
+            if in_one_pass:
+                return head.summed_logprobs(hidden, TOKENS[:2], scored)
+            logprobs = jax.nn.log_softmax(hidden @ table.T * 0.5)
+            return jnp.take_along_axis(logprobs, TOKENS[:2, :, None], 2)[..., 0].sum(where=scored)
+
+        second = jax.jvp(jax.value_and_grad(total, (0, 1)), operands, operands)
+        return second, jax.grad(total)(*operands), jax.jvp(total, operands, operands)
+
+    assert_close(*(jax.jit(derivatives, static_argnums=0)(x) for x in (True, False)))
 
 
 def test_a_batch_of_padding_gives_zero():

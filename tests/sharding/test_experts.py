@@ -1,5 +1,6 @@
 """The expert exchange against a dense loop over experts on one device."""
 
+import re
 import subprocess
 import sys
 
@@ -7,8 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import moe_jax as mj
+from moe_jax.sharding import Layout
+from moe_jax.sharding.dispatch import plan_dispatch
 from tests.helpers import assert_close, normal, randomized, temporaries
 from tests.sharding.common import compiled_collectives, mesh_of
 
@@ -97,3 +104,44 @@ def test_memory_stays_flat_from_8_to_32_devices():
     output = subprocess.check_output([sys.executable, "-c", program], timeout=200)
     small, large = map(int, output.split())
     assert large <= 1.5 * small
+
+
+def test_weights_outside_the_experts_are_split_over_the_expert_axis_too():
+    with mesh_of("fsdp=2 expert=4")[0]:
+        moe = mj.MoE(16, 8, mj.RouterConfig(4, 2), shared_experts=1, rngs=nnx.Rngs(0))
+        for weight in jax.tree.leaves(nnx.state(moe, nnx.Param)):
+            assert weight.addressable_data(0).size == weight.size // 8
+        # A width that only `fsdp` divides is still accepted.
+        moe = mj.MoE(6, 8, mj.RouterConfig(4, 2), rngs=nnx.Rngs(0))
+        assert moe.router.kernel[...].addressable_data(0).shape == (3, 4)
+
+
+@pytest.mark.parametrize("k", [2, 4])
+def test_on_an_accelerator_no_row_is_scattered(k):
+    device = AbstractDevice(device_kind="TPU v5p", num_cores=1, platform="tpu")
+    mesh = AbstractMesh((8,), ("expert",), (AxisType.Auto,), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh):
+        moe = jax.eval_shape(lambda: mj.MoE(384, 128, mj.RouterConfig(16, k), rngs=nnx.Rngs(0)))
+        gradient = jax.grad(lambda moe, x: moe(x)[0].var(), (0, 1))
+        text = str(jax.make_jaxpr(gradient)(moe, jax.ShapeDtypeStruct((8, 512, 384), jnp.float32)))
+    assert "pallas_call" in text
+    assert not re.search(r",384\]\S* = scatter", text)
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 1000), st.integers(1, 3), st.floats(0, 4))
+def test_each_assignment_travels_once_and_no_round_overflows(seed, k, skew):
+    random = np.random.default_rng(seed)
+    experts = np.argsort(random.random((200, 18)) + skew * random.random(18))[:, :k] - 1
+    layout = Layout(sizes=(("expert", 8),), expert=("expert",))
+    plan = jax.device_get(plan_dispatch(jnp.asarray(experts), 2, layout))
+    assert ((plan.round >= 0) == ((experts >= 0) & (experts < 16))).all()
+    assert plan.rounds == plan.round.max() + 1
+    for index in range(plan.rounds):
+        token, choice = np.nonzero(plan.round == index)
+        row, device = plan.row[token, choice], experts[token, choice] // 2
+        assert (row // (plan.rows // 8) == device).all()
+        assert np.bincount(device).max() <= plan.room // 8
+        carries = ~plan.shares_row[token, choice]
+        assert len(set(row)) == len(set(zip(row, token, strict=True))) == carries.sum()
+        assert index or len(set(row)) == len(set(zip(device, token, strict=True)))
