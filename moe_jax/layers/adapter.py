@@ -9,10 +9,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.products import project
-from moe_jax.sharding import Axes, new_weight
+from moe_jax.sharding import Axes, ShardedModule, new_weight
 
 
-class Adapter(nnx.Module):
+class Adapter(ShardedModule):
     """`scale * left @ right`, in float32 and zero at first. It stacks and shards as its matrix."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Adapter(nnx.Module):
         return matrix + jnp.matmul(*self.factors, precision=lax.Precision.HIGHEST)
 
 
-class RowAdapter(nnx.Module):
+class RowAdapter(ShardedModule):
     """An update to some tokens' rows of an embedding or a head, in float32 and zero at first."""
 
     def __init__(self, tokens: Sequence[int], d_model: int, *, axes: Axes | None) -> None:

@@ -9,6 +9,7 @@ from moe_jax.errors import require, require_integers, require_numbers
 from moe_jax.kernels.common import Implementation
 from moe_jax.layers.lora import LoRAConfig
 from moe_jax.models.config import ModelConfig
+from moe_jax.models.remat import PolicyName
 from moe_jax.models.upcycle import upcycled_config
 from moe_jax.sharding import Axes
 from moe_jax.sharding.mesh import ROLES
@@ -46,7 +47,7 @@ class TrainConfig:
 
     dtype: Literal["float32", "bfloat16"] = "float32"
     """Of the computation. Trained weights and optimizer state are always float32."""
-    remat: bool = True
+    remat: bool | PolicyName = True
     implementation: Implementation | None = None
 
     eval_every: int = 500

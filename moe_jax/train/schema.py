@@ -67,8 +67,8 @@ def checked_value(hint: Any, value: Any, key: str) -> Any:
         text = json.dumps(_whole_as_integers(value), default=str)
         return pydantic.TypeAdapter(hint).validate_json(text, strict=True)
     except pydantic.ValidationError as error:
-        reason = error.errors()[0]["msg"].removeprefix("Input ")
-        raise InputError(f"{key} {reason}, got {value!r}") from error
+        reasons = dict.fromkeys(fault["msg"].removeprefix("Input ") for fault in error.errors())
+        raise InputError(f"{key} {' or '.join(reasons)}, got {value!r}") from error
 
 
 def _whole_as_integers(value: Any) -> Any:

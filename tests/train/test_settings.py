@@ -33,6 +33,8 @@ from tests.train.common import refusal
         ("train.steps=0", "train: steps must be an integer of at least 1"),
         ("train.learning_rate=.nan", "learning_rate"),
         ("train.dtype=float16", "train.dtype should be 'float32' or 'bfloat16'"),
+        ("train.remat=all", "should be a valid boolean or should be 'minimal', 'choices'"),
+        ("model.revision=main", "model.revision needs model.pretrained"),
         ("train.accumulation=3", "accumulation (3) must divide batch_size (8)"),
         ("model.router.top_k=9", "model.router: top_k (9) exceeds"),
         ("model.router=3", "model.router must be a mapping"),
@@ -142,10 +144,10 @@ def test_only_training_from_scratch_has_demonstration_data(tmp_path):
 
 
 @pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket/run", "https://localhost/run"])
-@pytest.mark.parametrize("command", [["train"], ["report", "run"]], ids=str)
+@pytest.mark.parametrize("command", [["train"], ["report", "run"], ["export", "run"]], ids=str)
 def test_a_url_is_no_place_to_write(command, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert url in refusal(*command, "--out", url)
+    assert "is a URL" in refusal(*command, "--out", url)
     assert not list(tmp_path.iterdir())
 
 
@@ -169,6 +171,12 @@ def test_a_config_chooses_the_kernels(name):
     assert {Experts, mj.CompressedSparseAttention} <= {kind for kind, _ in chosen}
 
 
+@pytest.mark.parametrize(("text", "remat"), [("true", True), ("false", False), ("matmuls",) * 2])
+def test_a_config_chooses_what_is_recomputed(text, remat):
+    config, _ = load_config(None, [f"train.remat={text}"])
+    assert abstract_model(config).layers.remat == remat
+
+
 def test_a_files_model_keys_apply_to_a_pretrained_model(tmp_path):
     pretrained = f"model.pretrained={write(tmp_path, GRANITE_SETTINGS, granite_tensors())}"
     (tmp_path / "run.yaml").write_text("model: {router: {expert_loss: 0.05}}")
@@ -184,7 +192,7 @@ def test_a_preset_replaces_the_router(name):
     assert from_values(RunConfig, to_values(config)) == config
 
 
-@pytest.mark.parametrize("name", ["default", "v4_tiny", "v4_flash", "v4_pro"])
+@pytest.mark.parametrize("name", ["default", "v4_tiny", "v4_flash", "v4_pro", "qwen3_30b"])
 def test_shipped_configs_survive_being_stored(name):
     config, _ = load_config(name)
     assert from_values(RunConfig, to_values(config)) == config

@@ -39,6 +39,15 @@ def test_it_is_reported(stored, tmp_path):
     assert all(part in page for part in ("4 of 4", loss, "Overload by layer"))
 
 
+def test_its_adapters_are_exported(tmp_path):
+    run("export", STORED / "v1_lora", "--out", tmp_path / "export")
+    corpus = f"data.path={STORED / 'v1_lora' / 'corpus'}"
+    loss = float(
+        run("eval", tmp_path / "export", corpus, "train.seq_len=24", "--held-out").split()[1]
+    )
+    assert loss == pytest.approx(metrics(STORED / "v1_lora")[-1]["eval_loss"], abs=1e-5)
+
+
 def test_a_damaged_checkpoint_is_named(stored):
     shutil.rmtree(stored / "checkpoints" / "4" / "model")
     assert "4 cannot be read; restore it from a copy" in refusal("eval", stored)
