@@ -1,5 +1,6 @@
 """The default kernels and the trainer's own step, for GPUs that are not there."""
 
+import re
 from functools import partial
 
 import jax
@@ -41,13 +42,15 @@ def _fresh_traces():
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("gpu", MODELS)
-def test_the_defaults_compile_to_fused_kernels(gpu, case):
+def test_the_defaults_are_fused_kernels(gpu, case):
     function, *args = CASES[case]()
     with absent_gpus(gpu, x=1) as mesh, recording_choices() as choices:
         args = jax.tree.map(lambda x: x.update(sharding=jax.NamedSharding(mesh, jax.P())), args)
-        text = jax.jit(function).lower(*args).compile().as_text()
+        lowered = jax.jit(function).lower(*args)
+        # Without a driver, Mosaic GPU assembles only for Hopper.
+        text = (lowered if gpu == "b200" else lowered.compile()).as_text()
     assert list(choices.values()) == [{"tokamax"}]
-    assert " while(" not in text
+    assert not re.search(r"[ .]while\(", text)
 
 
 @pytest.mark.parametrize("case", whole_step.CASES)
