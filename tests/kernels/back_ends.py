@@ -95,11 +95,27 @@ def _stand_in(back_end):
         return mock.patch.object(jax.nn, "dot_product_attention", plain)
     if back_end != "tokamax":
         return contextlib.nullcontext()
-    from tokamax._src.ops.attention.base import DotProductAttention, DotProductAttentionVjp
+    from tokamax._src.ops.attention.base import DotProductAttention
     from tokamax._src.ops.ragged_dot.base import RaggedDot
 
     return mock.patch.multiple(
         "tokamax.ops.gpu",
         PallasTritonRaggedDot=lambda config: RaggedDot(),
-        PallasTritonFlashAttention=lambda: DotProductAttention(vjp=DotProductAttentionVjp()),
+        PallasTritonFlashAttention=lambda: DotProductAttention(vjp=_flash_backward),
     )
+
+
+def _flash_backward(residuals, output, doutput, q, k, v, *, mask, logits_scale, **_):
+    """From the saved sums and the output, as tokamax's kernels do. Its XLA form recomputes them."""
+
+    def products(q, k, v):
+        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+        logits = jnp.einsum("bqhd,bkhd->bhqk", q, k) * logits_scale
+        return logits, jnp.einsum("bqhd,bkhd->bhqk", doutput, v)
+
+    (top, mass), doutput = (x[..., None] for x in residuals), doutput.astype(jnp.float32)
+    (logits, dweights), pull_back = jax.vjp(products, *cast((q, k, v), jnp.float32))
+    weights = jnp.where(mask.as_array(q.shape[1], k.shape[1]), jnp.exp(logits - top) / mass, 0)
+    baseline = jnp.einsum("bqhd,bqhd->bhq", output, doutput)[..., None]
+    found = pull_back((weights * (dweights - baseline), weights))
+    return dict(zip("qkv", cast(found, q.dtype), strict=True))

@@ -91,12 +91,13 @@ def apply_within(
         return cpu.apply_experts(*operands, activation, room)
 
     def in_groups(kernel: Any, *operands: Any) -> Array:
+        num_experts, d_model, d_expert = matrices.gate.shape
         if kernel:
             kernel.require_dtype(x.dtype)
-            rows = most_rows(room, len(matrices.gate), kernel.tile)
-            if rows * max(x.shape[1], 2 * matrices.gate.shape[2]) >= 2**31:
+            is_fused, rows = isinstance(kernel, Fused), most_rows(room, num_experts, kernel.tile)
+            if rows * max(d_model, d_expert if is_fused else 2 * d_expert) >= 2**31:
                 kernel.require_support("its sorted rows would pass 2**31 elements")
-            if isinstance(kernel, Fused) and not is_elementwise(activation):
+            if is_fused and not is_elementwise(activation):
                 kernel.require_support("the activation must be elementwise")
         return grouped.apply_experts(*operands, activation, room, kernel or BatchedProducts())
 
