@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from moe_jax.cli.arguments import ModelArguments, Simulate, split_arguments
+from moe_jax.cli.arguments import ModelArguments, Simulate, output_path, split_arguments
 from moe_jax.cli.console import escaped
 
 if TYPE_CHECKING:
@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 
 def export_command(
-    out: Annotated[Path, typer.Option(help="The checkpoint's folder.")],
+    out: Annotated[
+        Path, typer.Option(parser=output_path, metavar="FOLDER", help="The checkpoint's folder.")
+    ],
     arguments: ModelArguments = None,
     dtype: Annotated[
         str | None,
@@ -28,13 +30,12 @@ def export_command(
 ) -> None:
     """Write a Hugging Face checkpoint, with any adapters merged."""
     from moe_jax.cli.source import open_model
-    from moe_jax.errors import require_choice, require_local
+    from moe_jax.errors import require_choice
     from moe_jax.hf.save import save_pretrained
     from moe_jax.hf.writing import require_free
 
     require_choice("--dtype", dtype, (None, "float32", "bfloat16", "float16"))
-    require_local(out)
-    require_free(out.expanduser(), overwrite)
+    require_free(out, overwrite)
     with open_model(*split_arguments(arguments), simulate) as source:
         origin = _origin(source)  # Refuses before the weights are read.
         model = source.load()
@@ -53,17 +54,18 @@ def _origin(source: "ModelSource") -> "Origin":
     from moe_jax.hf.unused import kept_unused
 
     config, tokenizer, run = source.config, source.tokenizer, source.run
-    files, revision = tokenizer.exported_files(), getattr(config, "revision", None)
-    if config.pretrained and not run:
-        known = pretrained_settings(config.pretrained, revision)
-        return Origin(fitting_settings(config.model, known), files)
+    files, pretrained, revision = tokenizer.exported_files(), config.pretrained, config.revision
+    if pretrained and not run:
+        return Origin(
+            fitting_settings(config.model, pretrained_settings(pretrained, revision)), files
+        )
 
     known, unused = {}, {}
-    if config.pretrained and run:
+    if pretrained and run:
         known = run.pretrained_settings()
-        copy = run.path / "unused.safetensors"
-        unused = kept_unused(config.pretrained, revision, config.model, copy, known)
-    settings = fitting_settings(config.model, known, positions=config.train.seq_len)
+        unused = kept_unused(pretrained, revision, config.model, run.unused, known)
+    trained = run.config() if run else config
+    settings = fitting_settings(config.model, known, positions=trained.train.seq_len)
     # A tokenizer's class may add an end token of its own, for which the model has no row.
     stops = [token for token in tokenizer.stop_tokens if token < config.model.vocab_size]
     return Origin(settings, files, unused=unused).stopping_at(stops)

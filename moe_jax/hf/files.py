@@ -44,11 +44,11 @@ def fetch(source: Location, *patterns: str, revision: str | None = None) -> dict
             folder = _download(str(source), commit, patterns)
     else:
         folder = Path(source).expanduser()
-    files = [file for pattern in patterns for file in sorted(folder.glob(pattern))]
+    files = [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
     if not commit:
         for file in files:
             _require_inside(folder, file)
-    return {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
+    return {file.relative_to(folder).as_posix(): file for file in files}
 
 
 @contextlib.contextmanager
@@ -73,7 +73,7 @@ def _download(repository: str, commit: str, patterns: tuple[str, ...]) -> Path:
         folder = hub.snapshot_download(
             repository,
             revision=commit,
-            allow_patterns=list(patterns),
+            allow_patterns=["config.json", *patterns],  # The client warns if nothing matches.
             local_files_only=hub.is_offline_mode(),
         )
     except hub.errors.IncompleteSnapshotError as error:

@@ -24,6 +24,7 @@ from moe_jax.kernels.common import Implementation
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import Named, named_leaves
+from moe_jax.models.remat import Remat
 from moe_jax.sharding import Axes, weight_shardings
 
 
@@ -35,7 +36,7 @@ def load_pretrained(
     param_dtype: DTypeLike | None = None,
     axes: Axes | None = None,
     implementation: Implementation | None = None,
-    remat: bool = True,
+    remat: Remat = True,
     batch_invariant: bool = False,
     config: ModelConfig | None = None,
 ) -> Decoder:

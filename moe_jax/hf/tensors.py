@@ -76,18 +76,17 @@ def list_tensors(
         for name, tensor in read_header(file).items():
             if name in tensors:
                 raise InputError(f"tensor {name} is in both {tensors[name].file} and {file}")
-            require(tensor.dtype in DTYPES, f"tensor {name} has unsupported dtype {tensor.dtype}")
             tensors[name] = tensor
     return {name: tensor for name, tensor in tensors.items() if wanted(name)}
 
 
 def tensor_names(source: Location, revision: str | None) -> Collection[str] | None:
     """Without a download of weights. None if there are none to ask."""
-    folder = fetch(source, "config.json", INDEX, revision=revision)["config.json"].parent
-    if (folder / SINGLE_FILE).exists():
+    files = fetch(source, "config.json", INDEX, revision=revision)
+    if files["config.json"].with_name(SINGLE_FILE).is_file():
         return list_tensors(source, revision)
-    if (folder / INDEX).exists():
-        return read_index(folder / INDEX)
+    if INDEX in files:
+        return read_index(files[INDEX])
     if revision is None or hub.is_offline_mode():
         return None
     with asking_the_hub(source), contextlib.suppress(hub.errors.EntryNotFoundError):
@@ -120,13 +119,12 @@ def read_header(file: Path) -> dict[str, StoredTensor]:
     with file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
         data, written = stream.tell(), file.stat().st_mtime_ns
-    return {
-        name: StoredTensor(
-            file, data + h["data_offsets"][0], h["dtype"], tuple(h["shape"]), written
-        )
-        for name in names
-        for h in [header[name]]
-    }
+    tensors = {}
+    for name in names:
+        dtype, shape, (start, _) = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
+        require(dtype in DTYPES, f"tensor {name} has unsupported dtype {dtype}")
+        tensors[name] = StoredTensor(file, data + start, dtype, tuple(shape), written)
+    return tensors
 
 
 def copy_finite(name: str, values: np.ndarray, place: np.ndarray) -> None:

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.documents import Documents, checked_segment_ids, find_documents
+from moe_jax.kernels.products import exact_project
 from moe_jax.routing.config import RouterConfig
 from moe_jax.routing.noise import Stream, token_uniform
 
@@ -40,11 +41,10 @@ def gate(
         x *= 1 + config.jitter * (2 * token_uniform(key, documents, Stream.JITTER, x.shape[-1]) - 1)
     if config.gate_dtype == "input":
         return x.astype(input_dtype) @ kernel.astype(input_dtype)
-    wide = jax.dtypes.canonicalize_dtype("float64" if config.gate_dtype == "float64" else "float32")
-    x, kernel = x.astype(wide), kernel.astype(wide)
     if config.gate_dtype == "float32":
-        return _exact_product(x, kernel)
-    return _product_in(config.gate_dtype, x, kernel)
+        return exact_project(x, kernel.astype(jnp.float32))
+    wide = jax.dtypes.canonicalize_dtype("float64" if config.gate_dtype == "float64" else "float32")
+    return _product_in(config.gate_dtype, x.astype(wide), kernel.astype(wide))
 
 
 def _exact_product(x: Array, kernel: Array) -> Array:

@@ -27,11 +27,13 @@ PLACES = "row", "index", "start", "real_before"
 def require_per_token(config: RouterConfig) -> None:
     """Refuses a router whose result for a token can depend on its batch, or its place there."""
     rule = "batch_invariant needs a router that looks at one token alone"
-    require(not config.capacity, f"{rule}, and a capacity is shared by the batch")
+    remedy = "change the router, or leave the mode off and replay its choices"
+    require(not config.capacity, f"{rule}, and a capacity is shared by the batch; {remedy}")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         fault = next(_faults(config), None)
     score, select = (getattr(x, "__name__", x) for x in (config.score, config.select))
-    require(not fault, f"{rule}, and with score={score!r} and select={select!r} it {fault}")
+    require(not fault, f"{rule}, and with score={score!r} and select={select!r} it {fault}; "
+ f"{remedy}")
 
 
 class _WithoutNoise(Candidates):

@@ -14,6 +14,8 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.documents import Documents, checked_segment_ids, find_documents
 from moe_jax.errors import require_shape
+from moe_jax.kernels.common import pick
+from moe_jax.kernels.devices import device_class
 from moe_jax.routing.assignment import Routing
 from moe_jax.routing.capacity import survivors
 from moe_jax.routing.checks import check_inputs
@@ -148,8 +150,10 @@ def _select(candidates: Candidates, replay: Array | None) -> tuple[Array, Array]
     require_shape("the selected experts", experts, (*candidates.real.shape, config.top_k))
 
     valid = candidates.real[..., None] & (experts >= 0) & (experts < config.total_experts)
-    if weights is None:
+    if weights is None and device_class() == "cpu":  # There `pick`'s gradient is not fused.
         weights = jnp.take_along_axis(candidates.scores, experts, axis=-1, mode="clip")
+    elif weights is None:
+        weights = pick(candidates.scores, experts)
     return jnp.where(valid, experts, -1).astype(jnp.int32), jnp.where(valid, weights, 0)
 
 

@@ -9,7 +9,9 @@ import moe_jax as mj
 from moe_jax.hf import pretrained_config
 from moe_jax.hf.files import resolve_revision
 from moe_jax.hf.tensors import INDEX, list_tensors
-from moe_jax.hf.unused import keep_unused
+from moe_jax.hf.unused import keep_unused, kept_unused
+from moe_jax.train.models import first_model
+from moe_jax.train.settings import load_config
 from tests.hf.checkpoints import (
     DRAFT,
     GRANITE_SETTINGS,
@@ -21,7 +23,7 @@ from tests.hf.checkpoints import (
     write_sharded,
 )
 from tests.hf.hub import GATED, MODEL, as_a_new_process, stand_in_hub
-from tests.train.common import bits
+from tests.train.common import bits, run
 
 
 @pytest.fixture
@@ -118,7 +120,28 @@ def test_a_config_needs_no_weights(is_sharded, has_mtp, hub, tmp_path):
     assert pretrained_config(MODEL).mtp and pretrained_config(folder).mtp
 
 
-def test_a_draft_is_copied_without_the_other_shards(hub, published, tmp_path):
-    keep_unused(MODEL, None, pretrained_config(MODEL), tmp_path / "model.safetensors")
-    assert list_tensors(tmp_path).keys() == DRAFT.keys()
+def test_a_runs_copy_of_a_draft_needs_no_other_shard_and_shows_damage(hub, published, tmp_path):
+    copy = tmp_path / "unused.safetensors"
+    arguments = MODEL, None, pretrained_config(MODEL), copy
+    assert kept_unused(*arguments, WITH_DRAFT).keys() == DRAFT.keys()  # From the source.
+    keep_unused(*arguments)
     assert "model-1.safetensors" not in hub.downloaded
+    assert {tensor.file for tensor in kept_unused(*arguments, WITH_DRAFT).values()} == {copy}
+    content = copy.read_bytes()
+    copy.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(mj.InputError, match=r"unused\.safetensors is damaged"):
+        kept_unused(*arguments, WITH_DRAFT)
+
+
+def test_a_runs_config_has_the_commit_that_was_resolved_once(hub, published):
+    commit = hub.push(published, "step5000")
+    config, _ = load_config("lora", [f"model.pretrained={MODEL}", "model.revision=step5000"])
+    first_model(config)
+    assert (config.revision, hub.resolved) == (commit, ["step5000"])
+
+
+def test_a_plan_downloads_only_the_config(hub, published):
+    (published / "tokenizer.json").write_text("{}")
+    hub.push(published)
+    assert "v5p" in run("plan", "lora", f"model.pretrained={MODEL}", "train.seq_len=16")
+    assert hub.downloaded == ["config.json"]

@@ -1,5 +1,6 @@
 """What moe_jax writes, as transformers reads it."""
 
+import dataclasses
 import json
 
 import jax
@@ -15,6 +16,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import moe_jax as mj
 from moe_jax.data.records import Conversation
 from moe_jax.data.tokenizer import load_tokenizer
+from moe_jax.hf import pretrained_config
+from moe_jax.hf.origin import Origin
 from moe_jax.train.models import trained_model
 from moe_jax.train.run_folder import RunFolder
 from tests.helpers import assert_close, normal, random_tokens
@@ -101,6 +104,40 @@ def test_an_upcycled_llama_is_a_mixtral_with_its_logits(tmp_path):
     sparse = in_transformers(tmp_path / "sparse")
     assert sparse.config.model_type == "mixtral"
     assert_close(their_logits(sparse, TOKENS), their_logits(dense, TOKENS))
+    assert "lm_head.weight" in stored(tmp_path / "sparse")
+    assert sparse.lm_head.weight is sparse.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
+def test_a_model_that_was_stretched_and_made_top_1_is_the_same_model(family, tmp_path):
+    random_model(family, max_position_embeddings=16, rope_scaling=None).save_pretrained(
+        tmp_path / "in"
+    )
+    config = pretrained_config(tmp_path / "in")
+    config = dataclasses.replace(
+        config,
+        attention=dataclasses.replace(config.attention, rope=mj.Rope(500.0, mj.Yarn(4.0, 16))),
+        router=dataclasses.replace(config.router, top_k=1, z_loss=0.1),
+    )
+    mj.save_pretrained(
+        model := mj.load_pretrained(tmp_path / "in", config=config), tmp_path / "out"
+    )
+    theirs = in_transformers(tmp_path / "out")
+    assert theirs.config.max_position_embeddings == 64
+    assert_close(model(TOKENS)[0], their_logits(theirs, TOKENS))
+
+
+@pytest.mark.parametrize("has_generation_config", [True, False])
+def test_transformers_stops_at_a_taught_token(has_generation_config, tmp_path):
+    random_model("llama", eos_token_id=60).save_pretrained(tmp_path / "in")
+    model = mj.load_pretrained(tmp_path / "in")
+    free = mj.generate(model, TOKENS[:1], max_new_tokens=8).tokens[0].tolist()
+    files = model.origin.files if has_generation_config else {}
+    model.origin = Origin(model.origin.settings, files).stopping_at([free[2]])
+    mj.save_pretrained(model, tmp_path / "out")
+    ids = torch.tensor(TOKENS[:1]).long()
+    theirs = in_transformers(tmp_path / "out").generate(ids, max_new_tokens=8)
+    assert theirs[0, 21:].tolist() == free[: free.index(free[2]) + 1]
 
 
 def test_mxfp4_is_dequantised_as_by_transformers(tmp_path):

@@ -1,5 +1,6 @@
 """Logits, gradients and generation against transformers."""
 
+import dataclasses
 import json
 
 import jax
@@ -78,6 +79,18 @@ def compare_gradients(theirs, tokens, folder):
 def test_logits_and_gradients(case, tmp_path):
     family, changes = CASES[case]
     compare_gradients(random_model(family, **changes), random_tokens(0, 2, 37), tmp_path)
+
+
+def test_a_top_1_router_differs_only_by_its_straight_through_gradient(tmp_path):
+    theirs, tokens = random_model("mixtral", num_experts_per_tok=1), random_tokens(0, 2, 37)
+    theirs.save_pretrained(tmp_path)
+    model = mj.load_pretrained(tmp_path)
+    assert_close(model(tokens)[0], their_logits(theirs, tokens))
+    router = dataclasses.replace(model.config.router, straight_through=False)
+    model = mj.load_pretrained(tmp_path, config=dataclasses.replace(model.config, router=router))
+    theirs(ids := torch.tensor(tokens).long(), labels=ids).loss.backward()
+    _, grads = jax.jit(loss_and_grads)(model, tokens)
+    assert_close(grads["embedding"][...], theirs.model.embed_tokens.weight.grad.numpy())
 
 
 @pytest.mark.parametrize("length", [3, 7, 150])

@@ -111,11 +111,16 @@ def test_on_a_mesh_with_adapters():
     assert_same_bits(np.asarray(logprobs) * rollouts.is_sampled, rollouts.logprobs)
 
 
+def least_used(candidates):
+    return jax.lax.top_k(candidates.scores - candidates.scores.mean((0, 1)), 2)[1]
+
+
 @pytest.mark.parametrize(
     ("router", "options", "cause"),
     [
         (mj.RouterConfig(4, 2, capacity=mj.Capacity(1.0)), {}, "one token alone"),
         (mj.RouterConfig(4, 2, select="fixed"), {}, "one token alone"),
+        (mj.RouterConfig(4, 2, select=least_used), {}, "select='least_used' it has a reduce_sum"),
         (QWEN3.router, {"implementation": "tpu"}, "implementation='tpu'"),
     ],
 )

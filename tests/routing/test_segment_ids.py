@@ -1,11 +1,13 @@
 """Masks of another convention must not pass for `segment_ids`."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import moe_jax as mj
 from tests.helpers import GROUPED, normal, random_tokens, tiny_model
@@ -52,3 +54,12 @@ def test_a_negative_id_under_jit_spoils_a_models_loss():
     loss = jax.jit(lambda ids: mj.lm_loss(model, random_tokens(0, 1, 4), ids)[0])
     assert np.isnan(loss(np.array([[0, 0, 1, -1]])))
     assert np.isfinite(loss(np.array([[1, 1, 2, 0]])))
+
+
+@pytest.mark.parametrize("ids", [[[0, 0, 0, -np.inf]], [[0, 0, 1, -1]]])
+def test_layers_and_models_refuse_them_too(ids):
+    model, tokens = tiny_model(GROUPED), random_tokens(0, 1, 4)
+    moe = nnx.eval_shape(lambda: mj.MoE(4, 4, CONFIG, rngs=nnx.Rngs(0)))
+    for call in (partial(moe, LOGITS), partial(model, tokens), partial(mj.lm_loss, model, tokens)):
+        with pytest.raises(mj.InputError, match="segment_ids must be 0 on padding"):
+            call(segment_ids=ids)
