@@ -44,7 +44,9 @@ def fetch(source: Location, *patterns: str, revision: str | None = None) -> dict
             folder = _download(str(source), commit, patterns)
     else:
         folder = Path(source).expanduser()
-    files = [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
+    files = [
+        file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()
+    ]
     if not commit:
         for file in files:
             _require_inside(folder, file)

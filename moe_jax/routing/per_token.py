@@ -32,8 +32,9 @@ def require_per_token(config: RouterConfig) -> None:
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         fault = next(_faults(config), None)
     score, select = (getattr(x, "__name__", x) for x in (config.score, config.select))
-    require(not fault, f"{rule}, and with score={score!r} and select={select!r} it {fault}; "
- f"{remedy}")
+    require(
+        not fault, f"{rule}, and with score={score!r} and select={select!r} it {fault}; {remedy}"
+    )
 
 
 class _WithoutNoise(Candidates):

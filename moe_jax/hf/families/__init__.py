@@ -1,5 +1,7 @@
 """A small description of each model family, by its `model_type`."""
 
+from typing import Any
+
 from moe_jax.errors import require_choice
 from moe_jax.hf.families.common import Family, Settings
 from moe_jax.hf.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3
@@ -31,8 +33,9 @@ ALIASES = {"kimi_k2": "deepseek_v3"}
 
 
 def model_type_of(settings: Settings) -> str:
-    require_choice("model_type", settings.get("model_type"), FAMILIES | ALIASES)
-    return ALIASES.get(settings["model_type"], settings["model_type"])
+    name: Any = settings.get("model_type")
+    require_choice("model_type", name, FAMILIES | ALIASES)
+    return ALIASES.get(name) or name
 
 
 def family_of(settings: Settings) -> Family:
