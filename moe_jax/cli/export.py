@@ -56,9 +56,8 @@ def _origin(source: "ModelSource") -> "Origin":
     config, tokenizer, run = source.config, source.tokenizer, source.run
     files, pretrained, revision = tokenizer.exported_files(), config.pretrained, config.revision
     if pretrained and not run:
-        return Origin(
-            fitting_settings(config.model, pretrained_settings(pretrained, revision)), files
-        )
+        known = pretrained_settings(pretrained, revision)
+        return Origin(fitting_settings(config.model, known), files)
 
     known, unused = {}, {}
     if pretrained and run:

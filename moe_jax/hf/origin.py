@@ -43,7 +43,7 @@ class Origin:
     files: Files = dataclasses.field(repr=False)
     dtypes: Mapping[str, str | None] = dataclasses.field(repr=False, default_factory=dict)
     """Each tensor's name in the checkpoint, with its dtype unless it was quantised."""
-    unused: Mapping[str, Tensor] = dataclasses.field(repr=False, default_factory=dict)
+    unused: dict[str, Tensor] = dataclasses.field(repr=False, default_factory=dict)
     """The tensors of draft modules."""
 
     def stopping_at(self, tokens: Sequence[int]) -> "Origin":

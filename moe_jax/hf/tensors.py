@@ -38,16 +38,24 @@ class StoredTensor:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    inode: int
     written: int
-    """The file's time, which tells its tensors from those of a later file of that name."""
+    """These two tell the file from a later one of its name."""
     mapped: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def read(self) -> np.ndarray:
         # The library's NumPy loader cannot read 8-bit floats.
-        load: Any = np.fromfile if self.mapped is None else np.frombuffer
-        data = self.file if self.mapped is None else self.mapped
-        flat = load(data, DTYPES[self.dtype], math.prod(self.shape), offset=self.offset)
-        return flat.reshape(self.shape)
+        dtype, size = DTYPES[self.dtype], math.prod(self.shape)
+        if self.mapped is None:
+            return np.fromfile(self.file, dtype, size, offset=self.offset).reshape(self.shape)
+        with contextlib.suppress(FileNotFoundError):
+            now = self.file.stat()
+            require(
+                now.st_ino != self.inode or now.st_mtime_ns == self.written,
+                f"{self.file} was rewritten since it was loaded, and its draft layers are gone; "
+                "to save without them, call model.origin.unused.clear()",
+            )
+        return np.frombuffer(self.mapped, dtype, size, self.offset).reshape(self.shape)
 
 
 def held_open(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -118,12 +126,14 @@ def read_header(file: Path) -> dict[str, StoredTensor]:
         raise InputError(f"{file} cannot be read: {error}") from error
     with file.open("rb") as stream:
         header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-        data, written = stream.tell(), file.stat().st_mtime_ns
+        data, status = stream.tell(), file.stat()
     tensors = {}
     for name in names:
         dtype, shape, (start, _) = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
         require(dtype in DTYPES, f"tensor {name} has unsupported dtype {dtype}")
-        tensors[name] = StoredTensor(file, data + start, dtype, tuple(shape), written)
+        tensors[name] = StoredTensor(
+            file, data + start, dtype, tuple(shape), status.st_ino, status.st_mtime_ns
+        )
     return tensors
 
 

@@ -6,7 +6,7 @@ An export records these settings under a key of its own, which other readers ign
 import dataclasses
 from typing import Any
 
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import unflatten_dict
 
 from moe_jax.errors import require, require_choice
 from moe_jax.hf.families import family_of
@@ -21,11 +21,8 @@ KEY = "moe_jax_training"
 
 def training_settings(config: ModelConfig, settings: Settings) -> dict[str, Any]:
     """What `config` has otherwise than the `settings` that fit it."""
-    ours, theirs = (
-        _recordable(config),
-        _recordable(family_of(settings).config(settings, config.mtp)),
-    )
-    return {key: value for key, value in ours.items() if value != theirs.get(key)}
+    implied = _recordable(family_of(settings).config(settings, config.mtp))
+    return {key: value for key, value in _recordable(config).items() if value != implied.get(key)}
 
 
 def with_training_settings(config: ModelConfig, settings: Settings) -> ModelConfig:
@@ -49,9 +46,8 @@ def _recordable(config: ModelConfig) -> dict[str, Any]:
     found = {"mtp_loss": config.mtp_loss} if config.mtp else {}
     found |= {f"router.{key}": value for key, value in (values["router"] or {}).items()}
     found.pop("router.score", None)  # It is never only for training, and could name a module.
-    return found | flatten_dict(
-        {"attention.indexer": values["attention"].get("indexer", {})}, sep="."
-    )
+    indexer = values["attention"].get("indexer", {})
+    return found | {f"attention.indexer.{key}": value for key, value in indexer.items()}
 
 
 def _replaced(config: Any, changes: dict[str, Any]) -> Any:

@@ -161,6 +161,17 @@ def test_a_draft_layer_outlives_exports_onto_its_own_folder(tmp_path, caplog):
     assert json.loads((folder / "config.json").read_text())["num_nextn_predict_layers"] == 1
 
 
+def test_a_draft_layer_is_not_read_from_a_file_that_was_rewritten_in_place(tmp_path):
+    model = mj.load_pretrained(write(tmp_path / "in", WITH_DRAFT, granite_tensors() | DRAFT))
+    (tmp_path / "in" / "model.safetensors").write_bytes(b"")
+    with pytest.raises(mj.InputError, match="was rewritten since it was loaded"):
+        mj.save_pretrained(model, tmp_path / "out")
+    model.origin.unused.clear()
+    mj.save_pretrained(model, tmp_path / "out")
+    assert stored(tmp_path / "out").keys() == granite_tensors().keys()
+    assert not mj.load_pretrained(tmp_path / "out").origin.settings["num_nextn_predict_layers"]
+
+
 def test_dspark_is_carried_over_dequantised(tmp_path):
     settings = V4_SETTINGS | {"num_nextn_predict_layers": 3, "dspark_block_size": 5}
     plain = v4_tensors() | {"mtp.2.markov_head.head.weight": np.ones((20, 4), np.float32)}
