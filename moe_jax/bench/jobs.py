@@ -48,8 +48,8 @@ CPU: dict[str, Problem | WholeStep] = {
     "windowed": CausalAttention(1024, heads=8, kv_heads=2, width=128, window=256),
     "latent": CausalAttention(1024, heads=4, kv_heads=4, width=192, value_width=128),
     "sinks": CausalAttention(1024, heads=8, kv_heads=1, width=64, window=128, sinks=True),
-    "step-qwen3": WholeStep(qwen3(shrink=8), rows=2, seq_len=512),
-    "step-v4": WholeStep(v4(shrink=16), rows=2, seq_len=512),
+    "step-qwen3": WholeStep(qwen3(shrink=8), rows=1, seq_len=512),
+    "step-v4": WholeStep(v4(shrink=16), rows=1, seq_len=512),
 }
 TILES: dict[tuple[str, str], dict[str, tuple[Any, ...]]] = {
     ("experts", "gpu"): {"columns": (128, 256), "stages": (3, 4), "gather": (False, True)},

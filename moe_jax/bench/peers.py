@@ -91,7 +91,7 @@ def transformers_step(problem: WholeStep, dtype: str) -> Step:
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.train()
-    model.gradient_checkpointing_enable()
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     ids, rows = torch.tensor(problem.token_ids(), device=device).long(), problem.rows
 

@@ -16,6 +16,7 @@ from moe_jax.kernels.verdicts import findings_for, make_folder, verdict_folder
 from moe_jax.layers.compressed import CompressedAttentionConfig
 from moe_jax.layers.latent import LatentAttentionConfig
 from moe_jax.models.config import AnyAttention, ModelConfig
+from moe_jax.train.flops import trained_layers
 
 SECONDS = 115
 """With the worker's end, under two minutes."""
@@ -55,7 +56,7 @@ def check_kernels(model: ModelConfig, seconds: float = SECONDS) -> None:
 
 def cases_for(model: ModelConfig) -> set[str]:
     """The benchmark's cases that take the same paths through the kernels as the model."""
-    specs = (*model.layer_specs(), *[model.mtp_spec()] * model.trains_mtp)
+    specs = trained_layers(model)
     cases = {case for spec in specs for case in _attention_cases(spec.attention)}
     if model.d_expert and any(spec.router for spec in specs):
         cases.add("experts-wide" if model.d_expert > NARROW_EXPERTS else "experts-narrow")

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from moe_jax.cli.arguments import output_path
 from moe_jax.cli.console import printable
 
 COLUMNS = {
@@ -32,7 +33,12 @@ def bench_command(
     minutes: Annotated[float, typer.Option(min=0, help="What is left then is skipped.")] = 9.5,
     json_path: Annotated[
         Path | None,
-        typer.Option("--json", dir_okay=False, help="Write the JSON here, not after the table."),
+        typer.Option(
+            "--json",
+            parser=output_path,
+            metavar="FILE",
+            help="Write the JSON here, not after the table.",
+        ),
     ] = None,
 ) -> None:
     """Check each implementation of the heavy operations on this device, then time it.
@@ -48,6 +54,7 @@ def bench_command(
 
     require_choice("--dtype", dtype or "float32", ("float32", "bfloat16", "float16"))
     require(not json_path or json_path.parent.is_dir(), f"there is no folder for {json_path}")
+    require(not (json_path and json_path.is_dir()), f"{json_path} is a folder; name a file")
     worker, rows = Worker(), []
     try:
         device = worker.run(describe_device, seconds=JOB_SECONDS)

@@ -5,7 +5,7 @@ from flax import nnx
 
 from moe_jax.layers.compressed import CompressedAttentionConfig
 from moe_jax.layers.latent import LatentAttentionConfig
-from moe_jax.models.config import AnyAttention
+from moe_jax.models.config import AnyAttention, LayerSpec, ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import named_leaves
 
@@ -24,24 +24,39 @@ def active_parameters(model: Decoder) -> int:
 
 def flops_per_token(model: Decoder, seq_len: int) -> float:
     """Forward and backward, for rows that are one document."""
-    config = model.config
-    specs = (*config.layer_specs(), *[config.mtp_spec()] * config.trains_mtp)
-    seen = np.arange(1, seq_len + 1)
+    forward = forward_flops(model.config, seq_len)
     # Beside adapters the matrices are frozen, which spares one of their three products.
     products = 2 if nnx.state(model, nnx.LoRAParam) else 3
-    attention = sum(_attention(spec.attention, seen) for spec in specs)
-    return float(2 * products * active_parameters(model) + attention)
+    attention = 3 * (forward["dense_attention"] + forward["sparse_attention"])
+    # Scoring every entry has no backward pass.
+    return float(2 * products * active_parameters(model) + attention + forward["indexer"])
 
 
-def _attention(config: AnyAttention, seen: np.ndarray) -> float:
+def forward_flops(config: ModelConfig, seq_len: int) -> dict[str, float]:
+    """Per token, in each of the operations that have kernels."""
+    total = dict.fromkeys(("experts", "dense_attention", "sparse_attention", "indexer"), 0.0)
+    for spec in trained_layers(config):
+        for operation, flops in _attention(spec.attention, np.arange(1, seq_len + 1)).items():
+            total[operation] += float(flops)
+        if spec.router and config.d_expert:
+            total["experts"] += 6 * spec.router.top_k * config.d_model * config.d_expert
+    return total
+
+
+def trained_layers(config: ModelConfig) -> tuple[LayerSpec, ...]:
+    return (*config.layer_specs(), *[config.mtp_spec()] * config.trains_mtp)
+
+
+def _attention(config: AnyAttention, seen: np.ndarray) -> dict[str, float]:
     if isinstance(config, LatentAttentionConfig):
         width = config.head_dim + config.rope_dim + config.value_dim
-        return 6 * config.num_heads * width * seen.mean()
-    keys, selection = np.minimum(seen, config.window or len(seen)), 0.0
-    if isinstance(config, CompressedAttentionConfig) and config.kind != "window":
-        entries, indexer = seen // config.ratio, config.indexer
-        if config.kind == "sparse":  # Scoring every entry has no backward pass.
-            selection = 2 * indexer.num_heads * indexer.head_dim * entries.mean()
-            entries = np.minimum(entries, indexer.top_k)
-        keys = keys + entries
-    return 12 * config.num_heads * config.head_dim * keys.mean() + selection
+        return {"dense_attention": 2 * config.num_heads * width * seen.mean()}
+    keys = np.minimum(seen, config.window or len(seen))
+    per_key = 4 * config.num_heads * config.head_dim
+    if not isinstance(config, CompressedAttentionConfig):
+        return {"dense_attention": per_key * keys.mean()}
+    entries, selection = 0 * seen if config.kind == "window" else seen // config.ratio, 0.0
+    if config.kind == "sparse":
+        selection = 2 * config.indexer.num_heads * config.indexer.head_dim * entries.mean()
+        entries = np.minimum(entries, config.indexer.top_k)
+    return {"sparse_attention": per_key * (keys + entries).mean(), "indexer": selection}

@@ -1,0 +1,101 @@
+"""What the collectives send over each kind of link, and how long that takes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from moe_jax.errors import require
+from moe_jax.plan.program import COLLECTIVES, Run, size_of
+from moe_jax.sharding.mesh import across_slices
+from moe_jax.train.chips import Chip
+
+OF_LINK_RATE = 0.8
+"""What a large collective reaches."""
+HOP_SECONDS = {False: 1e-6, True: 5e-6}
+"""Within a slice, and over the network."""
+
+
+class Collective(NamedTuple):
+    """All those of one kind over the same axes, in one optimizer step."""
+
+    kind: str
+    axes: tuple[str, ...]
+    repeats: bool
+    """Inside a loop whose length depends on the data. It is counted for one iteration."""
+    calls: int
+    bytes_sent: int
+    """By one device, with a ring algorithm."""
+    network_bytes: int
+    """Those of them that leave the device's slice."""
+    seconds: float
+    link: str
+    """The one that takes longer. Both work at once."""
+
+
+class Fabric(NamedTuple):
+    """A mesh on its links, as `make_mesh` lays it out."""
+
+    chip: Chip
+    sizes: Mapping[str, int]
+    slices: int
+
+    @property
+    def link_names(self) -> tuple[str, str]:
+        return ("ICI", "DCN") if self.chip.links.torus else ("NVLink", "network")
+
+    def collective(
+        self, kind: str, named: Iterable[str], own: float, calls: int = 1, repeats: bool = False
+    ) -> Collective:
+        """`own` is the bytes of one device's operands, in all the calls."""
+        axes, spans = self._in_order(named), across_slices(self.sizes, self.slices)
+        n, slices = (math.prod(of[name] for name in axes) for of in (self.sizes, spans))
+        shares = {"all-gather": n - 1, "permute": n > 1, "all-reduce": 2 * (n - 1) / n}
+        sent, local, remote = own * shares.get(kind, (n - 1) / n), n // slices, 0.0
+        if slices > 1:  # Rings leave a slice over all of its devices' network links at once.
+            shares = {"all-to-all": (n - local) / (n - 1), "permute": 1}
+            remote = sent * shares.get(kind, 1 / local)
+        fast = (sent - remote) / self._fast_rate(kind, local)
+        slow = remote / self.chip.links.network
+        latency = calls * HOP_SECONDS[slices > 1] * 4 * math.log2(n)
+        seconds, link = max(fast, slow) / OF_LINK_RATE + latency, self.link_names[slow > fast]
+        return Collective(kind, axes, repeats, calls, round(sent), round(remote), seconds, link)
+
+    def collectives(self, runs: Iterable[Run]) -> list[Collective]:
+        calls: Counter[Any] = Counter()
+        own: Counter[Any] = Counter()
+        for op, times, is_rare, _ in runs:
+            named = jax.tree.leaves([op.eqn.params.get(key) for key in ("axis_name", "axes")])
+            if op.name in COLLECTIVES and (axes := self._in_order(named)):
+                operands = op.eqn.invars[:1] if "ragged" in op.name else op.eqn.invars
+                calls[key := (COLLECTIVES[op.name], axes, is_rare)] += times
+                own[key] += times * sum(map(size_of, operands))
+        rows = [self.collective(x[0], x[1], own[x], calls[x], repeats=x[2]) for x in calls]
+        return sorted(rows, key=lambda row: (row.repeats, -row.seconds))
+
+    def _in_order(self, named: Iterable[str]) -> tuple[str, ...]:
+        return tuple(name for name, size in self.sizes.items() if size > 1 and name in named)
+
+    def _fast_rate(self, kind: str, devices: int) -> float:
+        links = self.chip.links
+        if not links.torus or kind == "permute" or devices <= 2:
+            return links.fast
+        # A group spans a dimension of the torus for each factor of four, and sends both ways.
+        dimensions = min(max(int(math.log2(devices)) // 2, 1), links.torus)
+        rings = 2 * dimensions * links.fast
+        bisection = 8 * links.fast / devices ** (1 / dimensions)
+        return min(rings, bisection) if kind == "all-to-all" else rings
+
+
+def count_slices(chip: Chip, devices: int, given: int | None) -> int:
+    """By default the fewest equal ones."""
+    most = chip.links.slice_size
+    fitting = [n for n in range(1, devices + 1) if devices % n == 0 and devices // n <= most]
+    require(
+        given is None or given in fitting,
+        f"--slices must divide the {devices} devices into equal parts of at most {most}; "
+        f"got {given}",
+    )
+    return given or fitting[0]
