@@ -2,11 +2,12 @@
 
     python -m benchmarks.checkpoints [--layers N] [--rounds N] [--folder DIR]
 
-Loads come from the page cache, where checksums weigh most.
+A save ends when the files are synced. On Linux they leave the page cache before they are loaded.
 """
 
 import argparse
 import contextlib
+import os
 import shutil
 import statistics
 import tempfile
@@ -45,6 +46,13 @@ def save_by_default(checkpoints, model):
         manager.save(1, args=ocp.args.Composite(model=ocp.args.StandardSave(arrays)))
 
 
+def evict(folder):
+    for path in folder.rglob("*") if hasattr(os, "posix_fadvise") else ():
+        if path.is_file():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def timed(function, *args):
     wall, cpu = time.perf_counter(), time.process_time()
     jax.block_until_ready(function(*args))
@@ -68,6 +76,7 @@ def main():
             for name, write in formats.items():
                 checkpoints = Checkpoints(folder := Path(scratch, "run"), config.model, keep=1)
                 saving = timed(write, checkpoints, model)
+                evict(folder)
                 seconds[name].append((*saving, *timed(checkpoints.restore, "model", model, 1)))
                 sizes[name] = sum(file.stat().st_size for file in folder.rglob("*"))
                 shutil.rmtree(folder)
