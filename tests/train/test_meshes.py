@@ -1,4 +1,4 @@
-"""Weights, checkpoints and runs on a mesh, and the plan for one."""
+"""Weights, checkpoints and runs on a mesh."""
 
 import dataclasses
 import shutil
@@ -10,8 +10,6 @@ from flax import nnx
 
 import moe_jax as mj
 from moe_jax.data.corpus import Corpus
-from moe_jax.plan import CHIPS, make_plan
-from moe_jax.plan.figures import compiled_memory, trace_step
 from moe_jax.train import loop
 from moe_jax.train.hosts import global_batch
 from moe_jax.train.models import first_model
@@ -19,7 +17,7 @@ from moe_jax.train.settings import load_config
 from moe_jax.train.step import initial_state, make_step
 from tests.helpers import GROUPED, assert_close
 from tests.hf.checkpoints import GRANITE_SETTINGS, V4_SETTINGS, granite_tensors, v4_tensors, write
-from tests.sharding.common import collectives_in, mesh_of
+from tests.sharding.common import mesh_of
 from tests.train.common import TEXT, TINY, metrics, refusal, run, weights
 
 
@@ -107,36 +105,9 @@ def test_a_run_resumes_on_any_mesh_and_compiles_once(tmp_path, monkeypatch):
         (["train", "--coordinator=nowhere"], "must be HOST:PORT"),
         (["train", "--coordinator=127.0.0.1:1", "--processes=2"], "a --process-id below N"),
         (["train", "--processes=2"], "need --coordinator"),
-        (["plan", "mesh.expert=3"], "(expert=3) must divide num_experts (8)"),
-        (["plan", "--chip=abacus"], "--chip must be one of"),
     ],
 )
 def test_refusals(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert message in refusal(*arguments)
     assert not list(tmp_path.iterdir())
-
-
-def test_a_plan_agrees_with_the_compiler():
-    options = "model.num_layers=1", "train.batch_size=32", "mesh.fsdp=2", "mesh.expert=4"
-    config, _ = load_config(None, options)
-    plan = make_plan(config, CHIPS["v5p"])
-    with mesh_of("fsdp=2 expert=4")[0]:
-        text = trace_step(config, jax.sharding.get_mesh())[1].lower().compile().as_text()
-    scattered = sum(one.size for one in collectives_in(text) if one.kind == "reduce-scatter")
-    shares = [
-        row.bytes_sent / {"fsdp": 1, "expert": 3}[row.axes[0]]
-        for row in plan.collectives
-        if row.kind == "reduce-scatter"
-    ]
-    assert sum(shares) == 4 * scattered
-    assert 0.5 < plan.memory / compiled_memory(config) < 2
-    # Four attention matrices, the router, two experts and the head; and 64.5 keys per query.
-    matrices = 128 * (2 * 128 + 2 * 64 + 8 + 2 * 3 * 128 + 256)
-    assert plan.flops == pytest.approx(32 * 128 * (6 * matrices + 12 * 128 * 64.5), rel=0.01)
-
-
-def test_plan_says_what_does_not_fit():
-    said = run("plan", "model.d_expert=1000000", "mesh.expert=2", "--chip", "H100")
-    assert "does not fit on h100" in said
-    assert all(source in said for source in ("exact", "estimate", "compiler"))
