@@ -6,10 +6,10 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from moe_jax.data.omissions import Omissions
 from moe_jax.data.records import FIELDS, Conversation, Text, has_data, parse_record
@@ -19,6 +19,7 @@ CHUNK_CHARACTERS = 2**16
 MAX_RECORD_CHARACTERS = 2**23
 """A record is parsed whole."""
 MAX_TITLE_LINES = 20
+MAX_LEADING_NULLS = 100
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
 ARCHIVES = (".zip", ".tar", ".tgz", ".7z")
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
@@ -27,10 +28,16 @@ Records = Iterator[tuple[str, Any]]
 """Each with its place, for messages."""
 
 
+class PassedOver(NamedTuple):
+    reason: str
+
+
 def format_of(name: str) -> str:
     """The suffix before any of compression."""
     path = PurePath(name.lower())
-    return PurePath(path.stem).suffix if path.suffix in COMPRESSIONS else path.suffix
+    inner = PurePath(path.stem).suffix
+    is_from_notepad = path.suffix == ".txt" and inner in READERS  # As data.jsonl.txt.
+    return inner if path.suffix in COMPRESSIONS or is_from_notepad else path.suffix
 
 
 def read_file(file: Path, text_key: str, omissions: Omissions) -> Iterator[Text | Conversation]:
@@ -40,19 +47,33 @@ def read_file(file: Path, text_key: str, omissions: Omissions) -> Iterator[Text 
     require(suffix not in SPREADSHEETS, f"{file} is a spreadsheet; save it as CSV UTF-8")
     is_empty = True
     if file.stat().st_size:
-        for where, record in READERS.get(suffix, _document)(file, text_key):
+        for where, record in _with_nulls(READERS.get(suffix, _document)(file, text_key), text_key):
             is_empty = False
             if isinstance(record, Text):
                 yield record
-            elif record is _SETTINGS:
-                omissions.add(f"one JSON object without {text_key!r} (data.text_key)", where)
+            elif isinstance(record, PassedOver):
+                omissions.add(record.reason, where)
             elif item := parse_record(where, record, text_key, omissions):
                 yield item
     if is_empty:
         omissions.add("empty", str(file))
 
 
-_SETTINGS = object()
+def _with_nulls(records: Records, text_key: str) -> Records:
+    """Some writers omit a null. A record has a null text if its neighbour has all of its fields."""
+    fields: Collection[str] = ()
+    waiting: list[tuple[str, Any]] = []
+    for where, record in records:
+        waiting.append((where, record))
+        if has_data(record, text_key):
+            fields = record
+        elif isinstance(record, dict) and not fields and len(waiting) < MAX_LEADING_NULLS:
+            continue
+        for place, own in waiting:
+            is_part = isinstance(own, dict) and all(name in fields for name in own)
+            yield place, None if is_part and not has_data(own, text_key) else own
+        waiting.clear()
+    yield from waiting
 
 
 @contextlib.contextmanager
@@ -81,11 +102,14 @@ def _chunks(file: Path, read: Callable[[IO[str]], str]) -> Iterator[str]:
             while chunk := read(text):
                 if bad := re.search("[\0\ud800-\udfff]", chunk):
                     line += chunk.count("\n", 0, bad.start())
-                    raise UnicodeError
+                    raise UnicodeError("it holds a NUL" if bad.group() == "\0" else "")
                 line += chunk.count("\n")
                 yield chunk
-        except UnicodeError:
-            raise InputError(f"{file}, line {line}: not UTF-8 text; save it as UTF-8") from None
+        except UnicodeError as error:
+            cause = f" ({error})" if str(error) else ""
+            raise InputError(
+                f"{file}, line {line}: not UTF-8 text{cause}; save it as UTF-8"
+            ) from None
 
 
 def _read_chunk(text: IO[str]) -> str:
@@ -116,7 +140,7 @@ def _json(file: Path, text_key: str) -> Records:
     for key, value in lists.items():
         yield from ((f"{file}, {key}[{i}]", record) for i, record in enumerate(value))
     if not lists:
-        yield str(file), _SETTINGS
+        yield str(file), PassedOver(f"one JSON object without {text_key!r} (data.text_key)")
 
 
 def _json_values(file: Path, text_key: str) -> Records:
@@ -139,7 +163,8 @@ def _json_values(file: Path, text_key: str) -> Records:
                 return
             # No token spans lines, so more text cannot mend an error before the last one.
             if at_end or text.find("\n", error.pos) >= 0:
-                raise InputError(f"{where}: not valid JSON ({error.msg})") from error
+                place = text[error.pos : error.pos + 20].partition("\n")[0]
+                raise InputError(f"{where}: not valid JSON at {place!r}: {error.msg}") from error
             _require_short(where, len(text) - start)
             # Doubling keeps the repeated parsing of a long record linear.
             more = "".join(itertools.islice(chunks, 1 + (len(text) - start) // CHUNK_CHARACTERS))
@@ -159,7 +184,15 @@ def _table(file: Path, text_key: str, delimiters: str) -> Records:
     if not "".join(top).strip():
         return
     skipped, delimiter, names = _find_header(file, top, text_key, delimiters)
-    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=delimiter, strict=True)
+    if skipped:
+        yield f"{file}, line 1", PassedOver("lines above the header")
+    is_spaced = top[skipped].count(delimiter) == top[skipped].count(f"{delimiter} ") > 0
+    rows = csv.reader(
+        itertools.chain(top[skipped:], lines),
+        delimiter=delimiter,
+        skipinitialspace=is_spaced,
+        strict=True,
+    )
     header, where = next(rows), ""
     try:
         while True:
@@ -190,7 +223,9 @@ def _find_header(
     known = {name.lower(): name for name in (*FIELDS, text_key)}
     for (index, line), delimiter in itertools.product(enumerate(top), delimiters):
         cells = next(csv.reader([line[:CHUNK_CHARACTERS]], delimiter=delimiter), [])
-        names = [known.get(cell.strip().lower(), cell.strip()) for cell in cells]
+        names = [
+            known.get(name.lower(), name) for name in (cell.strip().strip('"') for cell in cells)
+        ]
         if has_data(dict.fromkeys(names), text_key):
             twice = sorted(name for name in {*names} & {*known.values()} if names.count(name) > 1)
             require(not twice, f"{file}, line {index + 1}: several columns are named {twice}")
@@ -206,7 +241,7 @@ def _parquet(file: Path, text_key: str) -> Records:
         # Buffered, or a whole row group would be held, and a file may be a single one.
         table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         names = table.schema_arrow.names
-        columns = [name for name in names if name in (text_key, *FIELDS)]
+        columns = _columns(names, text_key)
         yield from _rows(file, names, table.iter_batches(batch_size=256, columns=columns))
 
 
@@ -217,8 +252,14 @@ def _arrow(file: Path, text_key: str) -> Records:
     with _open(file) as stream, _arrow_errors(file, "an Arrow stream"):
         batches = pyarrow.ipc.open_stream(stream)
         names = batches.schema.names
-        columns = [name for name in names if name in (text_key, *FIELDS)]
+        columns = _columns(names, text_key)
         yield from _rows(file, names, (batch.select(columns) for batch in batches))
+
+
+def _columns(names: list[str], text_key: str) -> list[str]:
+    """Beside a plain text, no other column is read: it may hold images."""
+    is_plain = text_key == "text" and not has_data(dict.fromkeys({*names} - {"text"}), "text")
+    return [name for name in names if name == text_key or (name in FIELDS and not is_plain)]
 
 
 @contextlib.contextmanager

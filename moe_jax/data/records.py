@@ -71,6 +71,9 @@ def parse_record(
         raise InputError(f"{where}: no {key!r} among {list(record)}; set data.text_key")
 
     fields = {name: value for name, value in record.items() if value is not None}
+    for name in REASONING:  # Some data sets say by this field only whether the answer reasons.
+        if name != key and fields.get(name) in (True, False, "on", "off"):
+            del fields[name]
     # Many chat data sets carry a rendered copy in "text". A key that the user named wins.
     chat = next((name for name in CHATS if fields.get(name) and key in ("text", name)), None)
     is_pair = key == "text" and _is_pair({*fields})

@@ -15,7 +15,7 @@ import tokenizers
 from moe_jax.data.chat import ChatFormat, ControlTokens
 from moe_jax.data.records import Conversation
 from moe_jax.data.template import ChatTemplate
-from moe_jax.data.transformers_api import auto_tokenizer
+from moe_jax.data.transformers_api import agree, auto_tokenizer
 from moe_jax.errors import require
 from moe_jax.hf.files import parse_json
 from moe_jax.hf.origin import TOKENIZER_FILES, Files, read_files
@@ -28,6 +28,7 @@ TEMPLATE, GENERATION, SETTINGS = (
 )
 MODEL_TYPE = "config.json"
 """Of a checkpoint's config, only what transformers chooses a tokenizer's class by."""
+GENERIC = "PreTrainedTokenizerFast"
 CONCATENATION = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
@@ -141,9 +142,8 @@ class Tokenizer:
         """Enough for transformers, even where ids are bytes, and beside any config.json."""
         files = self._byte_vocabulary() | self._clean_files()
         if not self._json(SETTINGS).get("tokenizer_class"):
-            name = type(self._loaded).__name__ if MODEL_TYPE in files else "PreTrainedTokenizerFast"
-            settings = self._json(SETTINGS) | {"tokenizer_class": name}
-            files[SETTINGS] = json.dumps(settings).encode() + b"\n"
+            name = type(self._loaded).__name__ if MODEL_TYPE in files else GENERIC
+            files |= self._naming(GENERIC if name == "TokenizersBackend" else name)
         files.pop(MODEL_TYPE, None)
         return files
 
@@ -151,9 +151,20 @@ class Tokenizer:
     def _loaded(self) -> Any:
         if self._is_bytes:
             return None
-        files = self._clean_files() if MODEL_TYPE in self.files else self.exported_files()
-        files.pop(GENERATION, None)
-        return auto_tokenizer(tuple(sorted(files.items())))
+        files = {name: text for name, text in self._clean_files().items() if name != GENERATION}
+        if self._json(SETTINGS).get("tokenizer_class"):
+            return auto_tokenizer(files)
+        guessed = auto_tokenizer(files) if MODEL_TYPE in files else None
+        if "tokenizer.json" not in files:
+            return guessed or auto_tokenizer(files)
+        # The class of a model's family would rebuild a tokenizer of another kind into nonsense.
+        files.pop(MODEL_TYPE, None)
+        written = auto_tokenizer(files | self._naming(GENERIC))
+        return guessed if guessed and agree(guessed, written) else written
+
+    def _naming(self, tokenizer_class: str) -> dict[str, bytes]:
+        settings = self._json(SETTINGS) | {"tokenizer_class": tokenizer_class}
+        return {SETTINGS: json.dumps(settings).encode() + b"\n"}
 
     @property
     def _is_bytes(self) -> bool:

@@ -1,5 +1,6 @@
 """transformers, imported late and shown only the bytes of a tokenizer's files."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -9,7 +10,10 @@ from typing import Any
 
 from moe_jax.errors import InputError, require
 from moe_jax.hf.files import parse_json
+from moe_jax.hf.origin import Files
 
+REMARKS = ("PyTorch was not found", "You are using a model of type")
+PROBE = "It's 1234 o'clock,\n\n  café 中"
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 OUTSIDE_REFERENCES = ("_file", "_files", "_path", "vocab", "merges", "init_inputs", "auto_map")
 """The ends of the settings by which a stranger could name code, or files elsewhere."""
@@ -17,18 +21,27 @@ OUTSIDE_REFERENCES = ("_file", "_files", "_path", "vocab", "merges", "init_input
 
 @functools.cache
 def import_transformers() -> Any:
-    """Without its advice to install torch, which tokenizers do not need."""
-    logging.getLogger("transformers").addFilter(
-        lambda record: "PyTorch was not found" not in str(record.msg)
-    )
+    """Without its remarks on models, which do not bear on tokenizers."""
+    for name in ("transformers", "transformers.configuration_utils"):
+        logging.getLogger(name).addFilter(lambda record: not str(record.msg).startswith(REMARKS))
     import transformers
 
     return transformers
 
 
-@functools.lru_cache(maxsize=4)
-def auto_tokenizer(files: tuple[tuple[str, bytes], ...]) -> Any:
+def auto_tokenizer(files: Files) -> Any:
     """What `AutoTokenizer` makes of a folder with these files."""
+    return _load(tuple(sorted(files.items())))
+
+
+def agree(tokenizer: Any, other: Any) -> bool:
+    with contextlib.suppress(Exception):  # As for a word outside a closed vocabulary.
+        return tokenizer.tokenize(PROBE) == other.tokenize(PROBE)
+    return False
+
+
+@functools.lru_cache(maxsize=4)
+def _load(files: tuple[tuple[str, bytes], ...]) -> Any:
     transformers = import_transformers()
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files:

@@ -190,6 +190,7 @@ def share_gpt(**turns):
         ({"instruction": "q", "input": "i", "output": 4, "system": "s"}, "S:s.U:q\n\ni.A:⟦4.⟧"),
         ({"instruction": "q", "output": "a", "history": [["h", "g"]]}, "U:h.A:⟦g.⟧U:q.A:⟦a.⟧"),
         ({"instruction": "q", "context": "c", "response": "a"}, "U:q\n\nc.A:⟦a.⟧"),
+        ({"input": [user("q")], "output": "a", "reasoning": "off"}, "U:q.A:⟦a.⟧"),
         ({"question": "q", "answer": "a"}, "U:q.A:⟦a.⟧"),
         (share_gpt(system="s", human="q", gpt="a"), "S:s.U:q.A:⟦a.⟧"),
         (

@@ -31,6 +31,13 @@ def test_a_checkpoints_model_type_chooses_the_class_even_after_an_export(tmp_pat
         assert (own.encode(["aab"])[0].tolist(), own.end_of_text) == ([0, 2], 3)
 
 
+def test_a_tokenizer_that_names_no_class_is_not_rebuilt_into_another(tmp_path):
+    (word_tokenizer(tmp_path, 9) / "config.json").write_text('{"model_type": "qwen3_moe"}')
+    tokenizer = load_tokenizer(str(tmp_path))
+    for own in (tokenizer, Tokenizer(tokenizer.exported_files())):
+        assert own.encode(["w5 w7"])[0].tolist() == [5, 7]
+
+
 def test_a_tokenizers_settings_name_no_code_and_no_file_elsewhere(tmp_path):
     other = word_tokenizer(tmp_path / "other", 9) / "tokenizer.json"
     settings = {"auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}, "tokenizer_class": "Own"}

@@ -32,19 +32,19 @@ def write_data(path, mebibytes):
             print(text if path.suffix == ".txt" else json.dumps({"text": text}), file=file)
 
 
-def peak_mebibytes(path, tokenizer):
+def peak_mebibytes(path, source):
     def status(field):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
+    config, tokenizer = DataConfig(path=str(path)), load_tokenizer(source)
+    assert tokenizer.vocab_size <= 300  # Which imports transformers, where it is needed.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     resident, private = status("VmRSS"), status("RssAnon")
-    with temporary_corpus(DataConfig(path=str(path)), load_tokenizer(tokenizer), 300) as (
-        corpus,
-        _,
-    ):
+    with temporary_corpus(config, tokenizer, 300) as (corpus, _):
         tokenizing = status("VmHWM") - resident
+        training, _ = corpus.split(config)
         for step in range(200):
-            corpus.shuffled_batch(step, 8, 1024, 0)
+            training.shuffled_batch(step, 8, 1024, 0)
         # Mapped pages are the system's file cache, which it takes back at will.
         return max(tokenizing, status("RssAnon") - private)
 
