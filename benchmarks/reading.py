@@ -2,7 +2,8 @@
 
     python -m benchmarks.reading [--tokenizer FOLDER_OR_HUB_ID] [--megabytes N]
 
-Times are the process's CPU time, the least of three runs.
+Times are the process's CPU time, the least of three rounds. In each the smaller input is read ten
+times and the larger once, so that a busy machine disturbs both alike.
 """
 
 import argparse
@@ -51,38 +52,46 @@ INPUTS = {
 }
 
 
-def seconds(function):
-    times = []
-    for _ in range(3):
-        began = time.process_time()
+def seconds(function, repeats=1):
+    began = time.process_time()
+    for _ in range(repeats):
         function()
-        times.append(time.process_time() - began)
-    return min(times)
+    return (time.process_time() - began) / repeats
 
 
-def measure(files, tokenizer):
-    """The seconds to write a corpus, to hash what it writes, and to verify it."""
-    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as out:
-        for name, text in files.items():
-            Path(data, name).write_text(text, "utf-8")
-        config = DataConfig(path=data)
-        writing = seconds(lambda: write_corpus(find_files(data), config, tokenizer, Path(out)))
-        stored = b"".join(file.read_bytes() for file in Path(out).glob("*.bin"))
-        hashing = seconds(lambda: HASHES[FORMAT](stored).digest())
-        return writing, hashing, len(stored) / seconds(lambda: verified_record(Path(out)))
+def prepare(folder, files, tokenizer):
+    """Saves the files, and returns the function that makes a corpus of them in `folder`."""
+    (data := folder / "data").mkdir(parents=True)
+    for name, text in files.items():
+        (data / name).write_text(text, "utf-8")
+    config = DataConfig(path=str(data))
+    return lambda: write_corpus(find_files(config.path), config, tokenizer, folder)
+
+
+def measure(make, size, tokenizer):
+    """The seconds for either size and for the larger's checksums, and the bytes verified in one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        small = prepare(Path(scratch, "small"), make(size), tokenizer)
+        large = prepare(folder := Path(scratch, "large"), make(10 * size), tokenizer)
+        rounds = [(seconds(small, 10), seconds(large)) for _ in range(3)]
+        stored = b"".join(file.read_bytes() for file in folder.glob("*.bin"))
+        return (
+            *map(min, zip(*rounds, strict=True)),
+            seconds(lambda: HASHES[FORMAT](stored).digest(), 10),
+            len(stored) / seconds(lambda: verified_record(folder), 10),
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="bytes")
-    parser.add_argument("--megabytes", type=float, default=2, help="Of the smaller input.")
+    parser.add_argument("--megabytes", type=float, default=0.5, help="Of the smaller input.")
     arguments = parser.parse_args()
     tokenizer, size = load_tokenizer(arguments.tokenizer), int(arguments.megabytes * 1e6)
     print(f"| Input | {size / 1e6:g} MB | {size / 1e5:g} MB | Ratio | Checksums | Verifying |")
     print("|---|---|---|---|---|---|")
     for name, make in INPUTS.items():
-        small, _, _ = measure(make(size), tokenizer)
-        large, hashing, rate = measure(make(10 * size), tokenizer)
+        small, large, hashing, rate = measure(make, size, tokenizer)
         print(
             f"| {name} | {small:.3f} s | {large:.2f} s | {large / small:.1f} "
             f"| {hashing / large:.2%} | {rate / 1e9:.1f} GB/s |",

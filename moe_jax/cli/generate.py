@@ -44,7 +44,7 @@ def generate_command(
         texts = [as_chat(source.tokenizer, system, text) for text in prompt] if chat else prompt
         continuations = continue_texts(
             source.load(),
-            source.tokenizer,
+            source.tokenizer.stopping_after_turns() if chat else source.tokenizer,
             texts,
             marked=not chat,  # A template writes its own start token.
             stop_tokens=stop_token,

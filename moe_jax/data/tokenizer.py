@@ -77,6 +77,13 @@ class Tokenizer:
             {**self.files, GENERATION: json.dumps(settings, indent=2).encode() + b"\n"}
         )
 
+    def stopping_after_turns(self) -> "Tokenizer":
+        """With the token that closes an answer in the chat template among the stop tokens."""
+        closer = self.chat.end_of_turn
+        return self.stopping_at(
+            token for token, text in self.added_tokens.items() if text == closer
+        )
+
     @property
     def has_chat_template(self) -> bool:
         return "default" in self._templates

@@ -114,10 +114,7 @@ def taught_tokenizer(folder: RunFolder) -> Tokenizer:
             format1.is_fingerprint(folder.corpus_fingerprint())
             and locate(folder)[1].has_conversations
         ):
-            closer = tokenizer.chat.end_of_turn
-            return tokenizer.stopping_at(
-                i for i, t in tokenizer.added_tokens.items() if t == closer
-            )
+            return tokenizer.stopping_after_turns()
     return tokenizer
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from moe_jax.data.corpus import Corpus
 from moe_jax.errors import InputError
-from moe_jax.train import run_corpus
+from moe_jax.train import opening, run_corpus
 from moe_jax.train.opening import open_run
 from moe_jax.train.run_folder import RunFolder
 from moe_jax.train.settings import load_config, resumed_config
@@ -92,6 +92,15 @@ def test_a_flipped_bit_is_noticed_and_the_corpus_rebuilt(name, started):
             documents(out / "corpus")
     assert texts_of(opened(out, data)) == [TEXT]
     assert file.read_bytes() == intact
+
+
+def test_each_host_verifies_a_corpus_of_which_it_may_have_its_own_copy(started, monkeypatch):
+    corpus, out = started[0] / "corpus", started[0].with_name("second")
+    assert texts_of(opened(out, f"data.path={corpus}")) == [TEXT]
+    zero(corpus / "tokens.bin")
+    monkeypatch.setattr(opening, "is_leader", lambda: False)
+    with pytest.raises(InputError, match="corpus is damaged"):
+        opened(out, f"data.path={corpus}")
 
 
 def test_a_run_of_format_1_keeps_its_split_and_its_order(chat_run):
