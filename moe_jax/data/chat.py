@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from moe_jax.data.records import Conversation, Message
-from moe_jax.data.spelling import MARK, Spelling, find_marks, mark_fields, spellings
+from moe_jax.data.spelling import MARK, Field, Spelling, find_marks, mark_fields, spellings
 from moe_jax.data.template import ChatTemplate
 from moe_jax.errors import InputError, require
 
@@ -45,7 +45,7 @@ class ChatFormat:
         self.template, self.tokens = template, tokens
         longest_first = sorted(filter(str.strip, tokens.is_special), key=len, reverse=True)
         self._token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._closings: dict[tuple[bool | str, ...], Closing] = {}
+        self._closings: dict[tuple[object, ...], Closing] = {}
 
     def samples(self, conversation: Conversation) -> list[Sample]:
         """Refuses a conversation of which the template would leave out any text."""
@@ -60,12 +60,7 @@ class ChatFormat:
             except InputError as error:
                 refusals.append((len(fields) + 1, str(error)))
                 continue
-            lost, first = [], 0
-            for sample, found in zip(samples, map(find_marks, texts), strict=True):
-                own = range(first, first := sample.last_turn + 1)
-                due = (field for field in fields if field.message is None or field.message in own)
-                lost += [field.name for field in due if not found.issuperset(field.marks)]
-            if lost:
+            if lost := _lost_fields(fields, samples, texts):
                 message = (
                     f"{conversation.where}: the chat template does not write all of {lost[0]}; "
                     "give one that does in data.chat_template, or remove that from the data"
@@ -197,6 +192,7 @@ class ChatFormat:
         last, inner = (text.rpartition(f"{MARK}1")[2] for text in texts)
         before, _, after = texts[0].partition(f"{MARK}0")
         # Some templates end every rendering with end-of-text, or with the next answer's header.
+        # So the closing token is sought first in what also follows an answer that is not the last.
         headers = {*self._token.findall(before)} - {*self._token.findall(after)[:1]}
         for tail, openers in ((last[: _shared_start(last, inner)], headers), (last, set())):
             found = list(self._token.finditer(tail))
@@ -205,6 +201,16 @@ class ChatFormat:
             for match in stops[:1] or others[-1:]:
                 return Closing(match.group(), last[match.end() :])
         return Closing(None, last[len(last.rstrip()) :])
+
+
+def _lost_fields(fields: list[Field], samples: list[Sample], marked: list[str]) -> list[str]:
+    """A message is due in the sample of the first answer from it on, and the tools in each."""
+    lost, first = [], 0
+    for sample, found in zip(samples, map(find_marks, marked), strict=True):
+        own = range(first, first := sample.last_turn + 1)
+        due = (field for field in fields if field.message is None or field.message in own)
+        lost += [field.name for field in due if not found.issuperset(field.marks)]
+    return lost
 
 
 def _changed(conversation: Conversation, index: int, form: str) -> Conversation:
