@@ -32,7 +32,7 @@ def _jvp(term: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array
 
     zeros = jnp.zeros_like(table, jnp.float32) if is_live[0] else None
     dtable, (values, dchunks) = lax.scan(add_chunk, zeros, chunks_and_labels)
-    pairs = zip((dtable, dchunks), tangents, is_live, strict=False)
+    pairs: Any = zip((dtable, dchunks), tangents, is_live, strict=False)
     changes = [(d.astype(jnp.float32) * tangent).sum() for d, tangent, live in pairs if live]
     return values.sum(), sum(changes, jnp.zeros_like(values[0]))
 

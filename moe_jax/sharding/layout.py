@@ -66,6 +66,7 @@ class Layout:
             zigzag=axes.zigzag and bool(roles["context"]),
             stored_tensor=roles["tensor"],
             spare_fsdp=roles["expert"],
+            invariant=False,
         )
 
     def in_order(self) -> "Layout":

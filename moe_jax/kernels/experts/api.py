@@ -87,7 +87,8 @@ def apply_within(
 
     def on_cpu(*operands: Any) -> Array:
         if layer is not None and device_class() == "cpu":
-            return cpu.apply_layer(*operands[:3], stacks, extras, activation, room, layer)
+            tokens, ids, shares, *_ = operands
+            return cpu.apply_layer(tokens, ids, shares, stacks, extras, activation, room, layer)
         return cpu.apply_experts(*operands, activation, room)
 
     def in_groups(kernel: Any, *operands: Any) -> Array:

@@ -4,6 +4,7 @@ They multiply every tile of the buffer, used or not.
 """
 
 import dataclasses
+from typing import Any
 
 from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
 from jax.experimental.pallas.ops.gpu.transposed_ragged_dot_mgpu import transposed_ragged_dot
@@ -24,13 +25,13 @@ class Kernels(Unfused, Kernel):
         self, rows: Array, matrices: Array, sizes: Array, *, transpose: bool = False
     ) -> Array:
         tiles = self._tiles(rows.shape[1], matrices.shape[1 if transpose else 2])
-        options = {"block_m": self.row_multiple, "transpose_rhs": transpose, **tiles}
+        options: Any = {"block_m": self.row_multiple, "transpose_rhs": transpose, **tiles}
         return without_types(
             lambda *x: ragged_dot(*x[:2], group_sizes=x[2], **options), rows, matrices, sizes
         )
 
     def ragged_outer(self, left: Array, right: Array, sizes: Array) -> Array:
-        options = {"block_m": 64, **self._tiles(left.shape[1], right.shape[1])}
+        options: Any = {"block_m": 64, **self._tiles(left.shape[1], right.shape[1])}
         with posing_as_the_default():
             return without_types(
                 lambda *x: transposed_ragged_dot(*x[:2], group_sizes=x[2], **options),
