@@ -61,6 +61,9 @@ def over_chunks(
     def join(x: Array) -> Array:
         return x.swapaxes(0, 1).reshape(x.shape[1], count * size, *x.shape[3:])[:, :length]
 
+    if device_class() != "cpu":
+        # Or JAX hoists the body's broadcast constants, which each chunk then reads from memory.
+        step = jax.checkpoint(step, prevent_cse=False)
     carry = vary_like(carry, queries)
     carry, outputs = lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32) * size)
     return carry, jax.tree.map(join, outputs)

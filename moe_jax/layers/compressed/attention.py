@@ -29,9 +29,9 @@ from moe_jax.layers.basic import (
     RMSNorm,
     init_matrix,
     init_sink,
+    inverse_rms,
     layer_input,
     model_cut,
-    rms,
 )
 from moe_jax.layers.calling import call_layer, decode_layer
 from moe_jax.layers.compressed.compressor import Compressor, CompressorCache
@@ -198,7 +198,9 @@ class CompressedSparseAttention(ShardedModule):
 
     def _queries(self, latent: Array, position: Array) -> Array:
         queries = self.query_up(latent).reshape(*position.shape, -1, self.config.head_dim)
-        return self._rotate(rms(queries, self.kv_norm.eps), position).astype(latent.dtype)
+        # Scaled after the rotation, they pass through memory once less.
+        turned = self._rotate(queries.astype(jnp.float32), position)
+        return (turned * inverse_rms(queries, self.kv_norm.eps)).astype(latent.dtype)
 
     def _select(
         self, index: IndexInputs, visible: Span, replay: Array | None = None
