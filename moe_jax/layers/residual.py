@@ -20,6 +20,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax.errors import require_integers, require_numbers
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import exact_project
 from moe_jax.layers.basic import RMSNorm, init_matrix, inverse_rms
 from moe_jax.sharding import Axes, ShardedModule
@@ -150,9 +151,9 @@ class HyperConnection(_StreamGates):
             return matrix / total(matrix, 1)
 
         matrix = jax.nn.softmax(logits, axis=1) + eps
-        matrix = lax.fori_loop(
-            1, self.config.sinkhorn_iterations, normalize_columns_then_rows, matrix
-        )
+        # On an accelerator, the loop's own kernels would outnumber these tiny ones.
+        bounds, unroll = (1, self.config.sinkhorn_iterations), device_class() != "cpu"
+        matrix = lax.fori_loop(*bounds, normalize_columns_then_rows, matrix, unroll=unroll)
         columns = total(matrix, 0)
         return matrix / columns, 1 - eps / columns[0]
 
