@@ -8,10 +8,11 @@ from jax.ad_checkpoint import checkpoint_name
 Tree = TypeVar("Tree")
 
 Tag = Literal[
-    "routing",  # The chosen experts, and their order by expert.
+    "routing",  # The chosen experts, their order by expert, and the hyper-connections' logits.
+    "norms",  # Each norm's mean square.
     "dispatch",  # The tokens that the exchange brought to a device's experts.
     "expert_projections",  # Their gate and up projections.
-    "combine",  # The experts' weighted sum, back on the tokens' own devices.
+    "combine",  # An MoE layer's output, back on the tokens' own devices.
     "attention",  # The heads' outputs and their log-sum-exp.
     "selection",  # The entries that an indexer chose.
     "indexer_loss",  # Its gradient, which is found together with its value.

@@ -62,7 +62,7 @@ def rms(x: Array, eps: float | Array) -> Array:
 
 def inverse_rms(x: Float[Array, "*tokens d"], eps: float | Array) -> Float[Array, "*tokens 1"]:
     x = x.astype(jnp.float32)
-    return lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+    return lax.rsqrt(tag(jnp.mean(x * x, axis=-1, keepdims=True), "norms") + eps)
 
 
 class Linear(ShardedModule):

@@ -14,6 +14,7 @@ from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.experts import ExpertExtras, ExpertMatrices, SwiGLU
 from moe_jax.kernels.experts.api import apply_within
 from moe_jax.kernels.experts.mlp import Activation, gated, is_elementwise
+from moe_jax.kernels.tags import tag
 from moe_jax.layers.adapter import Adapter
 from moe_jax.layers.basic import Linear, init_matrix, layer_input, model_cut
 from moe_jax.layers.calling import call_layer
@@ -177,7 +178,7 @@ class MoE(nnx.Module):
             if self.shared_gate is not None:
                 shared *= nnx.sigmoid(self.shared_gate.in_float32(x)).astype(x.dtype)
             y += shared
-        return y, stats, routing.selected
+        return tag(y, "combine"), stats, routing.selected
 
     def update_bias(self, stats: RouterStats) -> None:
         """Call once per optimizer step, with the stats added over its micro-batches."""

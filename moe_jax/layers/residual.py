@@ -22,6 +22,7 @@ from jaxtyping import Array, Float
 from moe_jax.errors import require_integers, require_numbers
 from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import exact_project
+from moe_jax.kernels.tags import tag
 from moe_jax.layers.basic import RMSNorm, init_matrix, inverse_rms
 from moe_jax.sharding import Axes, ShardedModule
 
@@ -69,7 +70,7 @@ class _StreamGates(ShardedModule):
         """Tokens come last, so that the many small operations on them vectorise."""
         flat = streams.reshape(-1, self.kernel.shape[0])
         # Normed after the product, the streams need no float32 copy.
-        y = exact_project(flat, self.kernel[...]) * inverse_rms(flat, self.norm_eps)
+        y = tag(exact_project(flat, self.kernel[...]), "routing") * inverse_rms(flat, self.norm_eps)
         scale = jnp.concatenate([jnp.full(n, self.scale[i]) for i, n in enumerate(self.sizes)])
         return (y * scale + self.base[...]).T
 

@@ -12,7 +12,7 @@ PolicyName = Literal["minimal", "choices", "attention", "exchange", "matmuls"]
 Remat = bool | PolicyName | Callable[..., Any]
 """True is "choices", and False keeps everything. A function is a policy for `jax.checkpoint`."""
 
-CHOICES: tuple[Tag, ...] = ("routing", "selection", "indexer_loss", "combine")
+CHOICES: tuple[Tag, ...] = ("routing", "norms", "selection", "indexer_loss", "combine")
 POLICIES: dict[PolicyName, tuple[Tag, ...]] = {
     "minimal": (),
     "choices": CHOICES,

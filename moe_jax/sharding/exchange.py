@@ -47,10 +47,8 @@ def exchange_experts(
     # On a small mesh nearly every token visits nearly every device anyway.
     if layout.size(layout.expert) <= 2 * experts.shape[1] or is_strict():
         work = partial(_own_share, apply, layout)
-        y = _all_gather(work, layout.expert + widths, x, experts, weights, own)
-    else:
-        y = _all_to_all(apply, layout, widths, x, experts, weights, own)
-    return tag(y, "combine")
+        return _all_gather(work, layout.expert + widths, x, experts, weights, own)
+    return _all_to_all(apply, layout, widths, x, experts, weights, own)
 
 
 def _all_gather(

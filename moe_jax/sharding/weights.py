@@ -156,10 +156,9 @@ def _gather(x: Array, steps: tuple[tuple[int, Names], ...], wire: Any, stored: A
 
 
 def _scatter(steps: Any, wire: Any, stored: Any, _: None, gradient: Array) -> tuple[Array]:
+    gradient = gradient.astype(stored)
     for dimension, names in reversed(steps):
-        # A collective splits the first dimension. Moved there now, the gradient is still narrow.
-        gradient = jnp.moveaxis(gradient, dimension, 0).astype(stored)
-        gradient = jnp.moveaxis(lax.psum_scatter(gradient, names, tiled=True), 0, dimension)
+        gradient = lax.psum_scatter(gradient, names, scatter_dimension=dimension, tiled=True)
     return (gradient,)
 
 

@@ -37,7 +37,7 @@ def test_routed_shared_and_zero_experts_against_a_dense_sum():
 
 def test_zero_experts_get_no_matrices_and_no_rows():
     assert layer(mj.RouterConfig(4, 2, zero_experts=4)).experts.up.shape == (4, 16, 12)
-    schedule = make_schedule(jnp.array([[4, 7], [5, 2]]), 4, (8,))
+    schedule = make_schedule(jnp.array([[4, 7], [5, 2]]), 4, 4, (8,))
     assert (schedule.sizes.sum(), schedule.first_visit[-1]) == (1, 1)
 
 
