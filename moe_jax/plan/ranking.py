@@ -4,10 +4,10 @@ There are hundreds, and a trace takes seconds. So a rough sum over the weights' 
 in order, and they are traced in that order until enough fit. All that is reported is traced.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -56,6 +56,27 @@ class _Guess(NamedTuple):
     seconds: float
 
 
+class _Kind(NamedTuple):
+    """Weights that every mesh splits alike."""
+
+    weight: Any
+    copies: int
+    is_expert: bool
+    is_trained: bool
+
+
+class _Shard(NamedTuple):
+    values: float
+    stored: float
+    """Their bytes."""
+    trained: float
+    """How many of them are."""
+
+
+_Split = tuple[frozenset[str], frozenset[str]]
+"""The axes that split a weight, and those of them over which a layer gathers it."""
+
+
 def rank_meshes(
     config: RunConfig,
     chip: Chip,
@@ -76,22 +97,20 @@ def rank_meshes(
     unexplained: list[float] = []  # Activations per token, beyond what the guess holds.
 
     def expected_memory(guess: _Guess) -> float:
-        per_token = 0.8 * max(min(unexplained, default=0), 0)
+        per_token = 0.9 * max(min(unexplained, default=0), 0)
         return guess.state + guess.buffers + per_token * tokens_per_device(guess.config)
 
-    def trace(guess: _Guess) -> None:
+    left, tried_smallest = list(guesses), False
+    while left and (fitting := sum(plan.fits for plan in plans)) < top + SPARE:
+        likely = [guess for guess in left if expected_memory(guess) <= limit]
+        if not likely or len(plans) - fitting > top + SPARE:
+            if fitting or tried_smallest:
+                break
+            likely, tried_smallest = [min(left, key=expected_memory)], True
+        guess = left.pop(left.index(likely[0]))
         on_trace(guess.config.mesh)
         plans.append(plan := make_plan(guess.config, chip, slices, lower=False))
         unexplained.append((plan.activations - guess.buffers) / tokens_per_device(guess.config))
-
-    left, wanted = list(guesses), top + SPARE
-    while left and sum(plan.fits for plan in plans) < wanted and len(plans) < 2 * wanted:
-        if not (likely := [guess for guess in left if expected_memory(guess) <= limit]):
-            break
-        left.remove(likely[0])
-        trace(likely[0])
-    if left and not any(plan.fits for plan in plans):
-        trace(min(left, key=expected_memory))
     return Ranking(
         sorted((plan for plan in plans if plan.fits), key=lambda plan: plan.seconds)[:top],
         sorted((plan for plan in plans if not plan.fits), key=lambda plan: plan.memory),
@@ -115,44 +134,62 @@ def _meshes(given: MeshConfig, devices: int, seq_len: int) -> Iterator[MeshConfi
 
 
 def _guesses(config: RunConfig, chip: Chip, devices: int, slices: int) -> Iterator[_Guess]:
-    model, train = config.model, config.train
-    state = abstract_state(abstract_model(config), train)
-    trained = nnx.state(state.model, trainable(train))
-    flops, layers = flops_per_token(state.model, train.seq_len), trained_layers(model)
+    train, layers = config.train, len(trained_layers(config.model))
+    model, optimizer = abstract_state(abstract_model(config), train)
+    trained = nnx.state(model, trainable(train))
+    beside = 1 + bytes_per_device(optimizer) / bytes_per_device(trained)  # Gradients and moments.
+    flops, kinds = flops_per_token(model, train.seq_len), _kinds_of_weight(model, trained)
     for mesh in _meshes(config.mesh, devices, train.seq_len):
-        with contextlib.suppress(InputError), on_absent_chips(chip, mesh.sizes):
-            own, fabric = dataclasses.replace(config, mesh=mesh), Fabric(chip, mesh.sizes, slices)
-            held = bytes_per_device((state, trained))
-            gathered, seconds = _weights_traffic(own, fabric, state.model, trained)
-            rate = ROUGH_MFU * chip.flops / (1 + TENSOR_OVERHEAD * math.log2(mesh.tensor))
-            seconds += tokens_per_device(own) * flops / rate
-            yield _Guess(
-                own, held, 2 * gathered / len(layers), seconds + _tokens_traffic(own, fabric)
-            )
+        try:
+            with on_absent_chips(chip, mesh.sizes):
+                shards = _shards(kinds)
+        except InputError:  # It does not divide the model.
+            continue
+        own, fabric = dataclasses.replace(config, mesh=mesh), Fabric(chip, mesh.sizes, slices)
+        state = sum(x.stored + 4 * x.trained * beside for x in shards.values())
+        gathered, seconds = _weights_traffic(own, fabric, shards)
+        rate = ROUGH_MFU * chip.flops / (1 + TENSOR_OVERHEAD * math.log2(mesh.tensor))
+        seconds += tokens_per_device(own) * flops / rate + _tokens_traffic(own, fabric)
+        yield _Guess(own, round(state), 2 * gathered / layers, seconds)
+
+
+def _kinds_of_weight(model: Any, trained: Any) -> list[_Kind]:
+    is_trained = {path for path, _ in nnx.to_flat_state(trained)}
+    alike: dict[Any, list[Any]] = defaultdict(list)
+    for path, weight in nnx.to_flat_state(nnx.state(model)):
+        looks = repr((jax.tree.leaves(weight), weight.get_metadata()))
+        alike["experts" in path, path in is_trained, looks].append(weight)
+    return [_Kind(weights[0], len(weights), *key[:2]) for key, weights in alike.items()]
+
+
+def _shards(kinds: list[_Kind]) -> dict[_Split, _Shard]:
+    """One device's weights on the current mesh, added up by how they are split."""
+    totals: dict[_Split, np.ndarray] = defaultdict(lambda: np.zeros(3))
+    layout = Layout.of(None)
+    for weight, count, is_expert, is_trained in kinds:
+        (array,), (spec,) = map(jax.tree.leaves, (weight, weight_specs(weight, layout)))
+        stored = frozenset(jax.tree.leaves(list(spec)))
+        gathered = stored - {"tensor"} - ({"expert"} if is_expert else set())
+        size = count * array.size / layout.size(tuple(stored))
+        totals[stored, gathered] += size * np.array([1, array.dtype.itemsize, is_trained])
+    return {split: _Shard(*total.tolist()) for split, total in totals.items()}
 
 
 def _weights_traffic(
-    config: RunConfig, fabric: Fabric, model: Any, trained: Any
+    config: RunConfig, fabric: Fabric, shards: dict[_Split, _Shard]
 ) -> tuple[float, float]:
     """The bytes of all layers as a device computes with them, and the seconds to gather and sum."""
-    width, gathered, seconds = np.dtype(config.train.dtype).itemsize, 0.0, 0.0
-    for tree in (model, trained):
-        specs = jax.tree.leaves(weight_specs(tree, Layout.of(None)))
-        for (path, leaf), spec in zip(jax.tree.leaves_with_path(tree), specs, strict=True):
-            stored = set(jax.tree.leaves(list(spec)))
-            own = leaf.size / math.prod(fabric.sizes[name] for name in stored)
-            is_expert = "experts" in jax.tree_util.keystr(path)
-            over = stored - {"tensor"} - ({"expert"} if is_expert else set())
-            if tree is model:  # For the forward pass, and again for the backward.
-                gathered += width * own * math.prod(fabric.sizes[name] for name in over)
-                seconds += 2 * fabric.collective("all-gather", over, width * own).seconds
-            else:
-                whole = 4 * own * math.prod(fabric.sizes[name] for name in over)
-                seconds += fabric.collective("reduce-scatter", over, whole).seconds
-                seconds += fabric.collective(
-                    "all-reduce", set(fabric.sizes) - stored, 4 * own
-                ).seconds
-    return gathered, seconds * config.train.accumulation
+    width, whole, seconds = np.dtype(config.train.dtype).itemsize, 0.0, 0.0
+    for (stored, gathered), (size, _, trained) in shards.items():
+        parts, repeated = (
+            math.prod(map(fabric.sizes.__getitem__, gathered)),
+            {*fabric.sizes} - stored,
+        )
+        whole += width * size * parts
+        seconds += 2 * fabric.collective("all-gather", gathered, width * size).seconds
+        seconds += fabric.collective("reduce-scatter", gathered, 4 * trained * parts).seconds
+        seconds += fabric.collective("all-reduce", repeated, 4 * trained).seconds
+    return whole, seconds * config.train.accumulation
 
 
 def _tokens_traffic(config: RunConfig, fabric: Fabric) -> float:
