@@ -105,7 +105,7 @@ def _results(problem: Problem, function: Any, operands: Any, dtype: str) -> Any:
     return jax.device_get(jax.jit(_with_gradients(function))(*operands, cotangent))
 
 
-@functools.lru_cache(maxsize=1)
+@functools.cache
 def _expected(problem: Problem, dtype: str) -> Any:
     floats, integers = problem.operands(dtype)
     floats = jax.tree.map(lambda x: x.astype(jnp.float32), floats)

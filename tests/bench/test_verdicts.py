@@ -1,15 +1,23 @@
 import json
 import os
 import threading
+from contextlib import closing
+from functools import partial
 
 import jax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from moe_jax.bench.problems import SparseAttention
+from moe_jax.cli.progress import Progress
 from moe_jax.kernels import verdicts
 from moe_jax.kernels.verdicts import Finding, Verdict, judge, keep, verdict_folder, verdict_for
+from moe_jax.plan.figures import on_absent_chips
 from moe_jax.train import hosts
+from moe_jax.train.chips import CHIPS
+from moe_jax.train.run_folder import RunFolder
+from moe_jax.train.settings import load_config
 
 KIND = "NVIDIA H100 80GB HBM3"
 
@@ -113,3 +121,23 @@ def test_hosts_go_by_their_pooled_findings(monkeypatch):
     assert verdict_for("experts", "cpu") == Verdict()
     hosts.agree_on_kernels()
     assert verdict_for("experts", "cpu") == Verdict(("tokamax", "xla"), ("gpu",))
+
+
+def test_a_step_uses_what_passed_and_train_says_so(tmp_path, capsys):
+    """V4's sparse attention takes its kernel without being told a name."""
+    chip, problem = CHIPS["v5p"], SparseAttention(8, 8, width=128, window=4, entries=8, top_k=2)
+    operands, config = problem.operands("float32"), load_config(None)[0]
+
+    def train():
+        jax.clear_caches()
+        with closing(Progress(config, RunFolder(tmp_path))) as progress:
+            with on_absent_chips(chip, {"data": 1}):
+                jax.eval_shape(partial(problem.call, None), *operands)
+            progress.update({"step": 1, "loss": 1.0})
+        return capsys.readouterr().out
+
+    assert "kernels for sparse_attention: xla" in train()
+    keep(chip.device_kind, Finding("sparse_attention", "tpu", "sparse-flash", "ok", 1.0))
+    assert "kernels for sparse_attention: tpu" in train()
+    keep(chip.device_kind, Finding("sparse_attention", "tpu", "sparse-heavy", "failed"))
+    assert "kernels for sparse_attention: xla" in train()
