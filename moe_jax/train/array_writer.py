@@ -85,7 +85,7 @@ async def _write_batch(batch: list[list[_Planned]]) -> None:
 def _own_shards(array: jax.Array, turn: int) -> list[tuple[Any, jax.Array]]:
     """Those that this host writes, on their way to it. Replicas take turns."""
     replicas = array.sharding.num_devices * array.addressable_data(0).size // array.size
-    own = []
+    own: list[tuple[Any, jax.Array]] = []
     for shard in array.addressable_shards:
         if shard.replica_id == turn % replicas:
             # An array keeps its copy on the host for as long as it lives, so this is a new one.
@@ -112,7 +112,7 @@ async def _write(
     spec["metadata"] |= {"codecs": CODECS, "data_type": stack.dtype.name}
     spec["store_data_equal_to_fill_value"] = True  # A missing chunk is damage, not zeros.
     # Each host has a store of its own. Orbax merges them, and one describes the array.
-    mode = {"assume_metadata": True} if jax.process_index() else {"create": True}
+    mode: Any = {"assume_metadata": True} if jax.process_index() else {"create": True}
     store = await ts.open(spec, open=True, context=info.ts_context, transaction=transaction, **mode)
     for index, data in shards:
         values = np.asarray(data)[layer.index if stacked else ...]

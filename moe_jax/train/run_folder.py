@@ -87,8 +87,9 @@ class RunFolder:
                 name in ours or not file.exists() or file.read_bytes() == content,
                 f"{file} is not from a moe-jax run; move it, or choose another --out",
             )
+        settings: dict[str, Any] | None
         if done:  # The checkpoint that it started from may be gone.
-            settings = self.pretrained_settings()
+            settings = self._read_record().pretrained_settings
             seeds = [pair for pair in self.seeds() if pair[0] < done]
         else:
             source = config.pretrained
