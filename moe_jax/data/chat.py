@@ -49,7 +49,12 @@ class ChatFormat:
 
     def samples(self, conversation: Conversation) -> list[Sample]:
         """Refuses a conversation of which the template would leave out any text."""
-        marked, fields = mark_fields(conversation)
+        try:
+            marked, fields = mark_fields(conversation)
+        except RecursionError:
+            raise InputError(
+                f"{conversation.where}: its tool_calls are nested too deeply"
+            ) from None
         refusals, garbled = [], None
         for spelling in spellings(conversation):
             try:

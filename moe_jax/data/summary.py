@@ -44,7 +44,7 @@ def summarize(
     lines += [
         f"{training:,} tokens are trained on, and {held_out:,} are held out "
         f"({held_out / (training + held_out):.1%}).",
-        f"An epoch has {per_epoch:,} rows of {length:,} tokens, "
+        f"An epoch has {per_epoch:,} row{'s' * (per_epoch > 1)} of {length:,} tokens, "
         f"so the steps make {epochs:{',.2f' if epochs >= 0.1 else '.2g'}} epochs.",
     ]
     return "\n".join(lines)

@@ -150,6 +150,11 @@ def test_a_tool_call_is_handed_over_as_the_template_expects(
         (CONTENT, [user("q") | {"train": True}, assistant("a")], "'train' asks"),
         (CONTENT, [user("q"), assistant(None)], r"messages\[1\] has no 'content'"),
         (CONTENT, [user("q")], "no message has the role 'assistant'"),
+        (
+            CONTENT,
+            [user("q"), assistant(None, tool_calls=[call('{"a":' * 600 + "1" + "}" * 600)])],
+            "nested too deeply",
+        ),
         (CONTENT, ["hello"], "messages must be a list of"),
         (CONTENT, TWO_TURNS * 257, "1,028 messages, and a conversation may have 1,024"),
         ("{{ raise_exception('no!') }}", TWO_TURNS, "the chat template refuses it: no!"),
