@@ -87,7 +87,7 @@ def test_a_branch_is_resolved_once_and_its_commit_is_kept(tmp_path, monkeypatch)
     base = write(tmp_path / "base", GRANITE_SETTINGS, granite_tensors())
     commits, asked, fetched = {"1.0": "a" * 40, "other": "b" * 40}, [], set()
 
-    def resolve(repository, revision):
+    def resolve(repository, revision, **options):
         asked.extend({revision} - {*commits.values()})
         return types.SimpleNamespace(resolved=commits.get(revision, revision))
 

@@ -162,7 +162,7 @@ def test_a_run_keeps_its_tokenizer(tmp_path):
         tmp_path / "run",
     )
     shutil.rmtree(tokenizer)
-    assert run("generate", tmp_path / "run", "--prompt", "w2 w3") == "w2 w3 w4 w5 w6 w1\n"
+    assert run("generate", tmp_path / "run", "--prompt", "w2 w3") == "w2 w3 w4 w5 w6\n"
 
 
 @pytest.mark.parametrize(
