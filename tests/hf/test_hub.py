@@ -141,5 +141,7 @@ def test_a_runs_config_has_the_commit_that_was_resolved_once(hub, published):
 
 
 def test_a_plan_downloads_only_the_config(hub, published):
+    (published / "tokenizer.json").write_text("{}")
+    hub.push(published)
     assert "v5p" in run("plan", "lora", f"model.pretrained={MODEL}", "train.seq_len=16")
     assert hub.downloaded == ["config.json"]
