@@ -38,17 +38,22 @@ def _forward(
 
         log_mass = _log_sum_exp(logits, support, tiling, q.shape[:3])
         normalizer = jnp.logaddexp(log_mass, local_log_mass)
-        log_p_total = jax.nn.logsumexp(log_mass - normalizer, axis=-1, keepdims=True)
+        # Every term is then at most 1, so no pass over the logits needs to find the largest.
+        normalizer += (log_mass - normalizer).max(-1, keepdims=True)
+
+        def log_of_heads(logits: Array) -> Array:
+            terms = jnp.exp(logits - normalizer[..., None])
+            return jnp.log(jnp.maximum(terms.sum(2), jnp.finfo(jnp.float32).tiny))
+
+        log_p_total = log_of_heads(log_mass[..., None])
         log_q_total = _log_sum_exp(scores, support, tiling, q.shape[:2])[..., None]
 
         def add_terms(keys: Keys, state: Any) -> Any:
             total, dkeys, dq, dweights = state
-            # Every term is at most 1, so no pass over the heads needs to find the largest.
-            p = jnp.exp(logits(keys) - (normalizer + log_p_total)[..., None]).sum(2)
-            log_q = scores(keys) - log_q_total
-            total += jnp.sum(jax.scipy.special.xlogy(p, p) - p * log_q, where=keys.mask)
+            log_p, log_q = log_of_heads(logits(keys)) - log_p_total, scores(keys) - log_q_total
+            total += jnp.sum(jnp.exp(log_p) * (log_p - log_q), where=keys.mask)
 
-            dscores = jnp.where(keys.mask, jnp.exp(log_q) - p, 0)
+            dscores = jnp.where(keys.mask, jnp.exp(log_q) - jnp.exp(log_p), 0)
             rows = keys.read(index_keys)
             ddots, dweight = jax.vjp(sum_heads, keys.dot(index_q, rows), weights)[1](dscores)
             dkeys = keys.scatter(dkeys, ddots, index_q)
