@@ -184,7 +184,7 @@ def test_other_routers_train_from_a_config(router, data, tmp_path, caplog):
 @pytest.mark.slow
 def test_tiny_v4_trains_on_the_standard_library_and_prints_a_sample(tmp_path):
     short = "train.steps=3", "train.seq_len=64", "train.batch_size=2", "train.sample_tokens=5"
-    small = "model.num_layers=2", "data.max_held_out_tokens=128"
+    small = "model.num_layers=2", "data.max_held_out_tokens=1024"
     assert "Sample:\nThe" in run("train", "v4_tiny", *short, *small, "--out", tmp_path)
     last = metrics(tmp_path)[-1]
     assert min(last["mtp_loss"], last["indexer_loss"]) > 0

@@ -50,7 +50,8 @@ def _forward(
 
         def add_terms(keys: Keys, state: Any) -> Any:
             total, dkeys, dq, dweights = state
-            log_p, log_q = log_of_heads(logits(keys)) - log_p_total, scores(keys) - log_q_total
+            seen = jnp.where(keys.mask[:, :, None], logits(keys), MASKED)
+            log_p, log_q = log_of_heads(seen) - log_p_total, scores(keys) - log_q_total
             total += jnp.sum(jnp.exp(log_p) * (log_p - log_q), where=keys.mask)
 
             dscores = jnp.where(keys.mask, jnp.exp(log_q) - jnp.exp(log_p), 0)
@@ -100,9 +101,10 @@ def _logits(q: Array, entries: Array, scale: float, keys: Keys) -> Array:
 
 def _log_sum_exp(values: Any, support: Support, tiling: Tiling, shape: tuple[int, ...]) -> Array:
     def add(keys: Keys, total: Array) -> Array:
-        # Masked within each reduction: XLA would store a masked copy for both to read.
+        # Each reduction masks with its own value, or XLA would store one masked copy for both.
         x, mask = values(keys), jnp.expand_dims(keys.mask, range(2, len(shape)))
-        top = jnp.maximum(total, x.max(-1, where=mask, initial=MASKED))
-        return top + jnp.log(jnp.exp(total - top) + jnp.exp(x - top[..., None]).sum(-1, where=mask))
+        top = jnp.maximum(total, x.max(-1, where=mask, initial=-jnp.inf))
+        mass = jnp.exp(jnp.where(mask, x, 2 * MASKED) - top[..., None]).sum(-1)
+        return top + jnp.log(jnp.exp(total - top) + mass)
 
     return over_support(support, tiling, add, jnp.full(shape, MASKED, jnp.float32))
