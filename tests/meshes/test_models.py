@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from unittest import mock
 
 import jax
@@ -12,6 +13,7 @@ from flax import nnx
 
 import moe_jax as mj
 from moe_jax.data.corpus import Batch
+from moe_jax.models.names import named_leaves
 from moe_jax.train.config import TrainConfig
 from moe_jax.train.step import initial_state, make_step
 from tests import helpers
@@ -123,7 +125,11 @@ def test_no_collective_carries_a_whole_sequence_of_activations(config, mesh):
         tokens = random_tokens(0, 8 if "expert" in mesh else 1, length)
         step = functools.partial(loss_and_grads, key=jax.random.key(0))
         sent = compiled_collectives(step, model, tokens, tokens // 30)
-    gathered = [one.size / tokens.size for one in sent if one.kind == "all-gather"]
+    gathered = [one.size for one in sent if one.kind == "all-gather"]
+    if "expert" in mesh:  # That axis also splits the other weights, each smaller than the batch.
+        weights = {math.prod(leaf.shape) for leaf in named_leaves(model, config)}
+        assert max(gathered) < tokens.size
+        gathered = [size for size in gathered if size not in weights]
     per_token = 0 if "expert" in mesh else 8 / 4 if config.is_compressed else 2 * 4
-    assert max(gathered, default=0) == per_token
+    assert max(gathered, default=0) == per_token * tokens.size
     assert max(one.size for one in sent) < tokens.size * config.d_model / 2
