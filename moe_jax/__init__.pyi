@@ -3,10 +3,10 @@
 from .errors import InputError as InputError
 from .hf import load_pretrained as load_pretrained
 from .hf import save_pretrained as save_pretrained
-from .kernels.experts import ExpertExtras as ExpertExtras
-from .kernels.experts import ExpertMatrices as ExpertMatrices
-from .kernels.experts import SwiGLU as SwiGLU
-from .kernels.experts import apply_experts as apply_experts
+from .kernels.grouped_matmul import ExpertExtras as ExpertExtras
+from .kernels.grouped_matmul import ExpertMatrices as ExpertMatrices
+from .kernels.grouped_matmul import SwiGLU as SwiGLU
+from .kernels.grouped_matmul import apply_experts as apply_experts
 from .layers.attention import Attention as Attention
 from .layers.attention import AttentionConfig as AttentionConfig
 from .layers.compressed import CompressedAttentionConfig as CompressedAttentionConfig

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.choice import find_kernel
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.dense_attention import Causal, dense_attention
-from moe_jax.kernels.experts import ExpertMatrices, apply_experts
+from moe_jax.kernels.grouped_matmul import ExpertMatrices, apply_experts
 from moe_jax.kernels.indexer import IndexInputs, select_entries
 from moe_jax.kernels.indexer.inputs import all_scores
 from moe_jax.kernels.sparse_attention import sparse_attention

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, UInt32
 
-from moe_jax.varying import vary_like
+from moe_jax.manual_axes import vary_like
 
 TILE = 8
 """Rows in each product. Fewer would slow training, and more would slow decoding."""

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from moe_jax.invariance.strict import is_strict, strictly
+from moe_jax.invariance.interpreter import batch_invariantly, is_batch_invariant
 
 Tree = TypeVar("Tree")
 
 
 def stage(function: Callable[..., Tree], *args: Any, invariant: bool) -> Tree:
     """`function(*args)`. If `invariant`, the backward pass recomputes it in the ordinary way."""
-    if is_strict() or not invariant:
+    if is_batch_invariant() or not invariant:
         return function(*args)
     call = partial(function, *args)
-    return with_gradient_of(strictly(call), jax.checkpoint(call)())
+    return with_gradient_of(batch_invariantly(call), jax.checkpoint(call)())
 
 
 def with_gradient_of(values: Tree, ordinary: Tree) -> Tree:

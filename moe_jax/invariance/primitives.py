@@ -1,4 +1,4 @@
-"""The primitives whose bits `strictly` can answer for. JAX adds others with each release."""
+"""The primitives whose bits the interpreter can answer for. JAX adds others with each release."""
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params

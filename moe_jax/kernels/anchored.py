@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.products import as_bits
 from moe_jax.kernels.support import Block
-from moe_jax.varying import vary_like
+from moe_jax.manual_axes import vary_like
 
 Carry = TypeVar("Carry")
 

@@ -45,6 +45,7 @@ OFFERS: dict[str, dict[str, Offer]] = {
     "indexer": OWN,
 }
 OPERATIONS = tuple(OFFERS)
+PACKAGES = {"experts": "grouped_matmul", "dense_attention": "attention"}
 IN_PLACE_OF_OWN = {"gpu": ("tokamax", "cudnn"), "tpu": ("splash",)}
 """What those names mean for an operation that has no kernel of ours."""
 
@@ -118,7 +119,8 @@ def find_kernel(operation: str, implementation: Implementation | Kernel | None) 
     if lack := _lacks(name):
         raise UnsupportedError(name, f"it needs {lack}")
     # Imported late: Pallas takes a while to load, and a CPU run needs none of it.
-    return importlib.import_module(f"moe_jax.kernels.{operation}.{name}").Kernels()
+    package = PACKAGES.get(operation, operation)
+    return importlib.import_module(f"moe_jax.kernels.{package}.{name}").Kernels()
 
 
 @contextlib.contextmanager

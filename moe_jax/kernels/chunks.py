@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from moe_jax.kernels.common import ceil_div, pad_axis
 from moe_jax.kernels.devices import device_class
-from moe_jax.varying import vary_like
+from moe_jax.manual_axes import vary_like
 
 Carry = TypeVar("Carry")
 

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from moe_jax.invariance import is_strict
+from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.devices import device_class
-from moe_jax.varying import vary_together
+from moe_jax.manual_axes import vary_together
 
 
 def product(spec: str, a: Array, b: Array) -> Array:
@@ -16,7 +16,7 @@ def product(spec: str, a: Array, b: Array) -> Array:
     if set(left) & set(right) & set(result) and device_class() == "cpu":
         # jax 0.10 compiles some batched bfloat16 products that it then cannot run.
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-    if not is_strict():
+    if not is_batch_invariant():
         return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
     # Only for a result in this order does einsum keep the tokens, `a`, on the left.
     natural = "".join(sorted(result, key=lambda index: (index not in left, index not in right)))
@@ -77,7 +77,7 @@ def exact_project(
     x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"]
 ) -> Float[Array, "*tokens b"]:
     """`x @ matrix` to float32's precision. By default, accelerators round to 8 or 11 bits."""
-    if x.dtype == jnp.bfloat16 and device_class() != "cpu" and not is_strict():
+    if x.dtype == jnp.bfloat16 and device_class() != "cpu" and not is_batch_invariant():
         rows, matrix = vary_together((x.reshape(-1, x.shape[-1]), matrix.astype(jnp.float32)))
         return _in_three_parts(rows, matrix).reshape(*x.shape[:-1], matrix.shape[1])
     return jnp.matmul(x.astype(jnp.float32), matrix, precision=lax.Precision.HIGHEST)

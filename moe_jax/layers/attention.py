@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_choice, require_integers, require_numbers
+from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Implementation, check_implementation
-from moe_jax.kernels.dense_attention import Causal, dense_attention
 from moe_jax.layers.basic import Linear, RMSNorm, init_sink, layer_input, model_cut
 from moe_jax.layers.cache import CacheStep
 from moe_jax.layers.calling import call_layer, decode_layer

@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_integers, require_numbers
-from moe_jax.invariance import is_strict
+from moe_jax.invariance import is_batch_invariant
+from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Implementation, check_implementation
-from moe_jax.kernels.dense_attention import Causal, dense_attention
 from moe_jax.kernels.products import product
 from moe_jax.layers.attention import CausalAttention, causal_pattern
 from moe_jax.layers.basic import Linear, RMSNorm, model_cut
@@ -100,7 +100,7 @@ class LatentAttention(CausalAttention):
         queries = self._queries(layout.gather_tokens(self._query_latent(x)), gathered.position)
         latents = layout.pieces.gather(self._latents(x, shard.documents.position))
         span = Span(gathered.start, gathered.start + gathered.position + gathered.real)
-        if is_strict():  # The two forms round differently, and decoding has only this one.
+        if is_batch_invariant():  # The two forms round differently, and decoding has only this one.
             heads = self._attend_to_latents(queries, latents, span)
         else:
             heads = self._attend(queries, *self._expand(latents), span, causal_pattern(shard, None))

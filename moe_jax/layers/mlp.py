@@ -5,7 +5,7 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.experts.mlp import Activation, gated
+from moe_jax.kernels.grouped_matmul.mlp import Activation, gated
 from moe_jax.layers.basic import Linear, model_cut
 from moe_jax.sharding import Cut, Layout
 

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_integers
 from moe_jax.kernels.common import Implementation, check_implementation
-from moe_jax.kernels.experts import ExpertExtras, ExpertMatrices, SwiGLU
-from moe_jax.kernels.experts.api import apply_within
-from moe_jax.kernels.experts.mlp import Activation, gated, is_elementwise
+from moe_jax.kernels.grouped_matmul import ExpertExtras, ExpertMatrices, SwiGLU
+from moe_jax.kernels.grouped_matmul.api import apply_within
+from moe_jax.kernels.grouped_matmul.mlp import Activation, gated, is_elementwise
 from moe_jax.kernels.tags import tag
 from moe_jax.layers.adapter import Adapter
 from moe_jax.layers.basic import Linear, init_matrix, layer_input, model_cut

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from moe_jax.kernels.common import Implementation
-from moe_jax.kernels.experts import SwiGLU
+from moe_jax.kernels.grouped_matmul import SwiGLU
 from moe_jax.layers.attention import Attention, AttentionConfig
 from moe_jax.layers.basic import RMSNorm
 from moe_jax.layers.compressed import CompressedSparseAttention, IndexerStats

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import InputError, require, require_ids, require_integers
 from moe_jax.kernels.common import round_up
+from moe_jax.manual_axes import vary
 from moe_jax.models.block import Tokens
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import require_finite_weights
@@ -19,7 +20,6 @@ from moe_jax.models.sampling import Sampler
 from moe_jax.models.selections import Selections, selection_shapes
 from moe_jax.routing.noise import row_keys
 from moe_jax.sharding import Results, Shard, replicated, run_sharded
-from moe_jax.varying import vary
 
 
 class Generation(NamedTuple):

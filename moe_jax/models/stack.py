@@ -13,7 +13,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
-from moe_jax.invariance import strictly, with_gradient_of
+from moe_jax.invariance import batch_invariantly, with_gradient_of
 from moe_jax.layers.moe import MoE
 from moe_jax.models.block import Block, LayerStats, Tokens
 from moe_jax.models.config import LayerSpec
@@ -75,7 +75,7 @@ class Stack(nnx.Module):
             if not tokens.shard.layout.invariant:
                 return ordinary(*inputs, own)
             # The ordinary code rounds differently, and might choose differently if it could.
-            exact = strictly(lambda: Block.__call__(*inputs, own))
+            exact = batch_invariantly(lambda: Block.__call__(*inputs, own))
             return with_gradient_of(exact, ordinary(*inputs, exact[1].selections))
 
         stats = []

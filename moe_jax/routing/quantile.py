@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from moe_jax.manual_axes import max_over
 from moe_jax.routing.config import RouterConfig
 from moe_jax.routing.ranking import among_smallest, ordered_bits
 from moe_jax.routing.selection import Candidates
-from moe_jax.varying import max_over
 
 
 def observe_quantiles(candidates: Candidates) -> Array | None:

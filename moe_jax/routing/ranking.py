@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from moe_jax.varying import vary_as_total, vary_like
+from moe_jax.manual_axes import vary_as_total, vary_like
 
 
 def ordered_bits(x: Float[Array, "*items"]) -> UInt32[Array, "*items"]:

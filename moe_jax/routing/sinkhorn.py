@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from moe_jax.varying import max_over, vary_as_total
+from moe_jax.manual_axes import max_over, vary_as_total
 
 TOLERANCE = 1e-4
 MAX_ITERATIONS = 1000

@@ -14,10 +14,10 @@ from jaxtyping import Array, Int
 from moe_jax.documents import Documents, Extent, checked_segment_ids, find_documents
 from moe_jax.errors import require
 from moe_jax.kernels.common import pad_axis, round_up
+from moe_jax.manual_axes import vary
 from moe_jax.sharding.layout import Layout
 from moe_jax.sharding.mesh import place
 from moe_jax.sharding.weights import weight_specs, with_cuts
-from moe_jax.varying import vary
 
 
 @jax.tree_util.register_dataclass

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.invariance import is_strict
+from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.devices import device_class
-from moe_jax.kernels.experts import ExpertExtras, ExpertMatrices
+from moe_jax.kernels.grouped_matmul import ExpertExtras, ExpertMatrices
 from moe_jax.kernels.tags import tag
 from moe_jax.sharding.dispatch import Plan, combine, dispatch, plan_dispatch, with_slack
 from moe_jax.sharding.layout import Layout, Names
@@ -45,7 +45,7 @@ def exchange_experts(
     if layout.expert and device_class() != "cpu":  # Or the rounds' loop would copy them as stored.
         own = jax.tree.map(lambda stack: stack.astype(x.dtype), matrices), own[1]
     # On a small mesh nearly every token visits nearly every device anyway.
-    if layout.size(layout.expert) <= 2 * experts.shape[1] or is_strict():
+    if layout.size(layout.expert) <= 2 * experts.shape[1] or is_batch_invariant():
         work = partial(_own_share, apply, layout)
         return _all_gather(work, layout.expert + widths, x, experts, weights, own)
     return _all_to_all(apply, layout, widths, x, experts, weights, own)
@@ -59,7 +59,7 @@ def _all_gather(
     # [tokens, ...] -> [devices * tokens, ...] -> [tokens, d_model]
     x, *choices = lax.all_gather((x, experts, weights), axes, tiled=True)
     y = work(tag(x, "dispatch"), *tag(choices, "routing"), own)
-    if is_strict():  # A collective may add each part of its buffer in another order.
+    if is_batch_invariant():  # A collective may add each part of its buffer in another order.
         return lax.all_to_all(y.reshape(lax.axis_size(axes), -1, y.shape[1]), axes, 0, 0).sum(0)
     return lax.psum_scatter(y, axes, tiled=True)
 
@@ -70,7 +70,7 @@ def _own_share(
     """Of all devices' tokens, the part of the sums that this device's experts give."""
     experts = _own_ids(experts, own, layout)
     room = with_slack(experts.size / layout.size(layout.expert))
-    if 2 * room > experts.size or is_strict():
+    if 2 * room > experts.size or is_batch_invariant():
         return apply(experts.size, x, experts, weights, own)
     is_own = (experts >= 0) & (experts < len(own[0].gate))
     through = jnp.cumsum(is_own.ravel(), dtype=jnp.int32)

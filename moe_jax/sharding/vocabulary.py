@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.invariance import is_strict, stage
+from moe_jax.invariance import is_batch_invariant, stage
 from moe_jax.kernels.chunks import MASKED, even_chunk
 from moe_jax.kernels.common import ceil_div, pad_axis, pick, round_up
 from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import product, project
 from moe_jax.kernels.summed import sum_over_chunks
+from moe_jax.manual_axes import vary_together
 from moe_jax.sharding.layout import Layout
-from moe_jax.varying import vary_together
 
 LOGIT_ROWS = 512
 """Tokens whose logits exist at one time, on a CPU."""
@@ -105,7 +105,7 @@ class Vocabulary(NamedTuple):
         return [x.reshape(-1, rows, *x.shape[1:]) for x in flat]
 
     def _logits(self, hidden: Array) -> Array:
-        if is_strict():  # A strict product would copy the transposed table.
+        if is_batch_invariant():  # A strict product would copy the transposed table.
             rows, table = hidden.reshape(-1, hidden.shape[-1]), self.rows.astype(hidden.dtype)
             logits = product("td,vd->tv", rows, table).reshape(*hidden.shape[:-1], -1)
         else:

@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from moe_jax.errors import require
+from moe_jax.manual_axes import vary
 from moe_jax.sharding.layout import Layout, Names
 from moe_jax.sharding.mesh import Axes, describe_mesh, place
-from moe_jax.varying import vary
 
 Tree = TypeVar("Tree")
 

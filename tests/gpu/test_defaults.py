@@ -8,9 +8,9 @@ import pytest
 
 from benchmarks import whole_step
 from benchmarks.absent_gpus import MODELS, absent_gpus
+from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.choice import recording_choices
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.dense_attention import Causal, dense_attention
 from moe_jax.plan.figures import trace_step
 from moe_jax.train.settings import load_config
 from tests.kernels.real_sizes import experts, half, ints, single, with_gradients

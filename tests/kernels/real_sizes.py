@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 import moe_jax as mj
+from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.dense_attention import Causal, dense_attention
 from moe_jax.kernels.indexer import IndexInputs, select_entries
 from moe_jax.kernels.sparse_attention import sparse_attention
 from moe_jax.sharding import Layout

@@ -9,7 +9,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from moe_jax import InputError
 from moe_jax.kernels import choice
-from moe_jax.kernels.dense_attention import Causal
+from moe_jax.kernels.attention import Causal
 from moe_jax.kernels.verdicts import Verdict
 from tests.kernels import real_sizes
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from moe_jax.documents import find_documents
+from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.dense_attention import Causal, dense_attention
 from tests.helpers import assert_close, normal, temporaries, value_and_grads
 from tests.kernels.back_ends import TOKAMAX, assert_agrees, dtype_for, rounded, running
 
@@ -52,7 +52,7 @@ def test_memory_is_linear_in_the_length():
 @pytest.mark.parametrize("pattern", ["causal", "window", "packed", "masked"])
 @pytest.mark.parametrize("back_end", ["cudnn", "splash", TOKAMAX])
 def test_the_libraries_kernels(back_end, pattern, monkeypatch):
-    monkeypatch.setattr("moe_jax.kernels.dense_attention.causal.MASKED_CHUNK", 128)
+    monkeypatch.setattr("moe_jax.kernels.attention.causal.MASKED_CHUNK", 128)
     # The interpreters cannot run under remat.
     monkeypatch.setattr(jax, "checkpoint", lambda function: function)
     segment_ids = np.ones((2, 140), int)

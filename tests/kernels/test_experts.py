@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from moe_jax import ExpertExtras, ExpertMatrices, InputError, SwiGLU, apply_experts
 from moe_jax.kernels.choice import find_kernel
-from moe_jax.kernels.experts import cpu, grouped
-from moe_jax.kernels.experts.megablox import Kernels as Megablox
-from moe_jax.kernels.experts.xla import BatchedProducts
+from moe_jax.kernels.grouped_matmul import cpu, grouped
+from moe_jax.kernels.grouped_matmul.megablox import Kernels as Megablox
+from moe_jax.kernels.grouped_matmul.xla import BatchedProducts
 from tests.helpers import assert_close, normal, temporaries, value_and_grads
 from tests.kernels.back_ends import (
     ON_GPUS,

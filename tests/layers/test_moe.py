@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
-from moe_jax.kernels.experts.schedule import make_schedule
+from moe_jax.kernels.grouped_matmul.schedule import make_schedule
 from moe_jax.routing.presets import PRESETS
 from tests.helpers import assert_close, normal, randomized, value_and_grads
 

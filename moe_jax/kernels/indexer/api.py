@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require_choice
-from moe_jax.invariance import is_strict
+from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Implementation, Kernel, check_implementation
@@ -17,7 +17,7 @@ from moe_jax.kernels.indexer import reference, xla, xla_loss
 from moe_jax.kernels.indexer.inputs import IndexInputs, Target, Teacher
 from moe_jax.kernels.support import as_support
 from moe_jax.kernels.tags import tag
-from moe_jax.varying import vary_together
+from moe_jax.manual_axes import vary_together
 
 
 @partial(jax.jit, static_argnames=("top_k", "implementation"))
@@ -36,7 +36,7 @@ def select_entries(
     if not (count := min(top_k, index.keys.shape[1])):
         return jnp.zeros((*visible.first.shape, 0), jnp.int32)
     index, visible = vary_together((lax.stop_gradient(index), visible))
-    if is_strict():  # All `top_k`, so that attention's shapes do not follow the length.
+    if is_batch_invariant():  # All `top_k`, so that attention's shapes do not follow the length.
         return xla.select_invariantly(index, visible, top_k)
     if implementation == "reference":
         return reference.select(index, visible, count)

@@ -9,14 +9,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_shape
-from moe_jax.invariance import is_strict
+from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import MASKED, Span
 from moe_jax.kernels.common import Implementation, Kernel
 from moe_jax.kernels.sparse_attention import invariant, reference, xla
 from moe_jax.kernels.sparse_attention.operands import Operands, attend
 from moe_jax.kernels.support import as_support, without_repeats
-from moe_jax.varying import vary_together
+from moe_jax.manual_axes import vary_together
 
 
 @partial(jax.jit, static_argnames=("window", "scale", "unique_indices", "implementation"))
@@ -73,7 +73,7 @@ def sparse_attention(
     # Starting above MASKED gives masked keys no weight even before a real one is seen.
     sink = jnp.maximum(sink.astype(jnp.float32), MASKED / 2)
     operands = vary_together(Operands(queries, window_kv, seen, sink, entries, support))
-    if is_strict():
+    if is_batch_invariant():
         output, local_log_mass = invariant.attend(operands, window_lengths, scale)
     elif implementation == "reference":
         output, local_log_mass = reference.attend(operands, scale)

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from moe_jax.kernels.common import Kernel, pad_to_multiples, trim_to
 from moe_jax.kernels.sparse_attention.operands import Attended, Gradients, Operands, find_baseline
-from moe_jax.varying import without_types
+from moe_jax.manual_axes import without_types
 
 
 class PaddedPasses(Kernel, abc.ABC):

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.invariance import loosely
+from moe_jax.invariance import without_invariance
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Implementation, check_implementation, pad_axis
 from moe_jax.kernels.indexer import (
@@ -141,7 +141,9 @@ class CompressedSparseAttention(ShardedModule):
         stats = IndexerStats(zero, tokens, zero, jnp.zeros_like(tokens), config.indexer.loss)
         if config.kind == "sparse" and (config.indexer.loss or self.measure_capture):
             teacher = Teacher(layout.all_heads(queries), layout.all_heads(local_log_mass), entries)
-            stats = loosely(partial(self._judge_indexer, stats, index, teacher, attended, visible))
+            stats = without_invariance(
+                partial(self._judge_indexer, stats, index, teacher, attended, visible)
+            )
         y = self._project_output(heads, gathered.position, layout)
         return y, lax.psum(stats, layout.axes), chosen
 

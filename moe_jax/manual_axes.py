@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import ManualAxisType
 from jaxtyping import Array
+
+from moe_jax._compat import check_vma
 
 Tree = TypeVar("Tree")
 
@@ -59,7 +60,7 @@ def without_types(kernel: Callable[..., Tree], *operands: Any, **options: Any) -
     """
     axes = varying_axes(operands)
     plain = jax.tree.map(_forget.bind, operands) if axes else operands
-    with _check_vma(False):  # JAX has no public switch for a part of a shard_map.
+    with check_vma(False):
         result = kernel(*plain, **options)
     return vary(result, axes)
 

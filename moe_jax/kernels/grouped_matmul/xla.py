@@ -12,9 +12,9 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from moe_jax.kernels.common import ceil_div, round_up, take_rows
-from moe_jax.kernels.experts.products import Unfused
+from moe_jax.kernels.grouped_matmul.products import Unfused
 from moe_jax.kernels.products import product
-from moe_jax.varying import vary_like
+from moe_jax.manual_axes import vary_like
 
 
 class _Tiles(NamedTuple):

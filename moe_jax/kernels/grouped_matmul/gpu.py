@@ -17,8 +17,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from moe_jax.kernels.common import GPU_DTYPES, largest_tile
-from moe_jax.kernels.experts.products import Finish, Finished, Fused, Rows, Term
-from moe_jax.kernels.experts.sorting import Groups
+from moe_jax.kernels.grouped_matmul.products import Finish, Finished, Fused, Rows, Term
+from moe_jax.kernels.grouped_matmul.sorting import Groups
 from moe_jax.kernels.hopper import blocks
 from moe_jax.kernels.hopper.blocks import MMA_ROWS, PER_ROW, Ring, Role, transposed
 from moe_jax.kernels.hopper.rows import gather_rows

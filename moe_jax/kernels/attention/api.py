@@ -5,13 +5,13 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.invariance import is_strict
+from moe_jax.invariance import is_batch_invariant
+from moe_jax.kernels.attention import invariant, reference, xla
+from moe_jax.kernels.attention.causal import Causal, CausalKernel
 from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Implementation, Kernel
-from moe_jax.kernels.dense_attention import invariant, reference, xla
-from moe_jax.kernels.dense_attention.causal import Causal, CausalKernel
-from moe_jax.varying import vary_together
+from moe_jax.manual_axes import vary_together
 
 
 @jax.named_scope("dense_attention")
@@ -34,7 +34,7 @@ def dense_attention(
     first key of each query's document, where a span may start after it.
     """
     queries, keys, values, span, sink = vary_together((queries, keys, values, span, sink))
-    if is_strict():
+    if is_batch_invariant():
         origin = span.first if origin is None else origin
         return invariant.attend([queries, keys, values], span, origin, sink, scale)
     if implementation == "reference":

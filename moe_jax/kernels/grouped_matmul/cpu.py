@@ -8,8 +8,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.experts.mlp import Activation, ExpertExtras, ExpertMatrices, weighted_hidden
-from moe_jax.kernels.experts.schedule import Tile, Visit, make_schedule, over_experts, tile_heights
+from moe_jax.kernels.grouped_matmul.mlp import (
+    Activation,
+    ExpertExtras,
+    ExpertMatrices,
+    weighted_hidden,
+)
+from moe_jax.kernels.grouped_matmul.schedule import (
+    Tile,
+    Visit,
+    make_schedule,
+    over_experts,
+    tile_heights,
+)
 from moe_jax.kernels.products import as_bits, outer_product, product, project
 from moe_jax.kernels.tags import tag
 

@@ -8,8 +8,8 @@ from jax import lax
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jaxtyping import Array
 
+from moe_jax.kernels.attention.causal import CausalKernel
 from moe_jax.kernels.common import TPU_DTYPES, largest_tile
-from moe_jax.kernels.dense_attention.causal import CausalKernel
 
 
 @dataclasses.dataclass(frozen=True)

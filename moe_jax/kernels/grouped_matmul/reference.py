@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.experts.mlp import Activation, ExpertExtras, ExpertMatrices
+from moe_jax.kernels.grouped_matmul.mlp import Activation, ExpertExtras, ExpertMatrices
 from moe_jax.kernels.products import product
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from jaxtyping import Array
 
 from moe_jax.kernels.anchored import KEY_BLOCK, Anchored, over_anchored_blocks
+from moe_jax.kernels.attention.xla import add_keys, fold_heads, no_keys_yet, unfold_heads
 from moe_jax.kernels.chunks import Span, even_chunk, over_chunks
-from moe_jax.kernels.dense_attention.xla import add_keys, fold_heads, no_keys_yet, unfold_heads
 from moe_jax.kernels.softmax import RunningSoftmax
 
 

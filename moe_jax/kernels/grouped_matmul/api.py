@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.errors import require, require_shape
-from moe_jax.invariance import is_strict
+from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.common import Implementation, Kernel
 from moe_jax.kernels.devices import device_class
-from moe_jax.kernels.experts import cpu, grouped, reference
-from moe_jax.kernels.experts.mlp import (
+from moe_jax.kernels.grouped_matmul import cpu, grouped, reference
+from moe_jax.kernels.grouped_matmul.mlp import (
     Activation,
     ExpertExtras,
     ExpertMatrices,
@@ -21,10 +21,10 @@ from moe_jax.kernels.experts.mlp import (
     gated,
     is_elementwise,
 )
-from moe_jax.kernels.experts.products import Fused
-from moe_jax.kernels.experts.sorting import most_rows
-from moe_jax.kernels.experts.xla import BatchedProducts
-from moe_jax.varying import vary_together
+from moe_jax.kernels.grouped_matmul.products import Fused
+from moe_jax.kernels.grouped_matmul.sorting import most_rows
+from moe_jax.kernels.grouped_matmul.xla import BatchedProducts
+from moe_jax.manual_axes import vary_together
 
 
 @partial(jax.jit, static_argnames=("activation", "implementation"))
@@ -102,7 +102,7 @@ def apply_within(
                 kernel.require_support("the activation must be elementwise")
         return grouped.apply_experts(*operands, activation, room, kernel or BatchedProducts())
 
-    if is_strict():  # That loop fixes the order of every sum.
+    if is_batch_invariant():  # That loop fixes the order of every sum.
         return on_cpu(*operands)
     return run_chosen("experts", implementation, in_groups, *operands, on_cpu=on_cpu)
 

@@ -16,8 +16,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from moe_jax.kernels.common import TPU_DTYPES, largest_tile
-from moe_jax.kernels.experts.products import Finish, Finished, Fused, Rows, Term, add_up
-from moe_jax.kernels.experts.sorting import Groups
+from moe_jax.kernels.grouped_matmul.products import Finish, Finished, Fused, Rows, Term, add_up
+from moe_jax.kernels.grouped_matmul.sorting import Groups
 from moe_jax.kernels.tpu import BLOCK_BYTES, LANES, compiler_params, contract
 
 

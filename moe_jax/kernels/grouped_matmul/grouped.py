@@ -9,10 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.common import sum_rows, take_rows
-from moe_jax.kernels.experts.mlp import Activation, ExpertExtras, ExpertMatrices, weighted_hidden
-from moe_jax.kernels.experts.products import Finished, GroupedProducts, Rows, Term, add_up
-from moe_jax.kernels.experts.sorting import Groups, sort_into_groups
-from moe_jax.kernels.experts.xla import BatchedProducts
+from moe_jax.kernels.grouped_matmul.mlp import (
+    Activation,
+    ExpertExtras,
+    ExpertMatrices,
+    weighted_hidden,
+)
+from moe_jax.kernels.grouped_matmul.products import Finished, GroupedProducts, Rows, Term, add_up
+from moe_jax.kernels.grouped_matmul.sorting import Groups, sort_into_groups
+from moe_jax.kernels.grouped_matmul.xla import BatchedProducts
 from moe_jax.kernels.tags import tag
 
 

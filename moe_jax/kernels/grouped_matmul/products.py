@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.common import Kernel, pad_to_multiples, take_rows, trim_to
-from moe_jax.kernels.experts.sorting import Groups
-from moe_jax.varying import without_types
+from moe_jax.kernels.grouped_matmul.sorting import Groups
+from moe_jax.manual_axes import without_types
 
 
 class Rows(NamedTuple):

@@ -16,35 +16,35 @@ from moe_jax.invariance.primitives import CALLS, ROUNDING, require_known
 
 Tree = TypeVar("Tree")
 
-_strict = jax.make_user_context(default_value=False)  # Part of the key of JAX's caches.
+_is_tracing = jax.make_user_context(default_value=False)  # Part of the key of JAX's caches.
 
 
-def is_strict() -> bool:
-    """Whether `strictly` is tracing. Code that picks tiles by its shapes must then not."""
-    return _strict.value
+def is_batch_invariant() -> bool:
+    """Whether `batch_invariantly` is tracing. Code that picks tiles by its shapes must then not."""
+    return _is_tracing.value
 
 
-def strictly(function: Callable[[], Tree]) -> Tree:
+def batch_invariantly(function: Callable[[], Tree]) -> Tree:
     """`function()`, without a gradient.
 
     The left operand of each product must be the one that holds the tokens.
     """
-    with _strict(True):
+    with _is_tracing(True):
         traced, result = jax.make_jaxpr(function, return_shape=True)()
     outputs = _evaluate(opaque_zero(), traced.jaxpr, lax.stop_gradient(traced.consts))
     return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
 
-def loosely(function: Callable[[], Tree]) -> Tree:
+def without_invariance(function: Callable[[], Tree]) -> Tree:
     """`function()` at its ordinary speed, for a result that no log-probability depends on."""
-    if not is_strict():
+    if not is_batch_invariant():
         return function()
 
-    def _loosely() -> Tree:
+    def _without_invariance() -> Tree:
         return function()
 
-    with _strict(False):
-        return jax.jit(_loosely)()
+    with _is_tracing(False):
+        return jax.jit(_without_invariance)()
 
 
 def _evaluate(zero: Array, jaxpr: Any, constants: Sequence[Any], *args: Any) -> list[Any]:
@@ -68,7 +68,7 @@ def _call(zero: Array, body: Any, *args: Any) -> list[Any]:
 
 def _apply(zero: Array, equation: JaxprEqn, args: list[Any]) -> Sequence[Any]:
     name, params = equation.primitive.name, equation.params
-    if name == "jit" and params["name"] == "_loosely":
+    if name == "jit" and params["name"] == "_without_invariance":
         return equation.primitive.bind(*args, **params)
     if name in CALLS:
         return _call(zero, params.get("jaxpr") or params["call_jaxpr"], *args)

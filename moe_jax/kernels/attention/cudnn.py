@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
+from moe_jax.kernels.attention.causal import CausalKernel
 from moe_jax.kernels.common import GPU_DTYPES
-from moe_jax.kernels.dense_attention.causal import CausalKernel
 from moe_jax.kernels.devices import architecture, is_absent
 
 

@@ -11,12 +11,12 @@ from jaxtyping import Array
 from tokamax._src.ops.attention.base import Mask  # Only the operation that takes it is public.
 from tokamax.ops import gpu
 
+from moe_jax.kernels.attention.causal import Causal
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import GPU_DTYPES, Kernel, pad_to_multiples, trim_to
-from moe_jax.kernels.dense_attention.causal import Causal
 from moe_jax.kernels.devices import architecture, posing_as_the_default
 from moe_jax.kernels.tags import tag
-from moe_jax.varying import without_types
+from moe_jax.manual_axes import without_types
 
 WIDEST_IN_MOSAIC = {"hopper": 256, "blackwell": 128}
 

@@ -9,13 +9,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 
 import moe_jax as mj
-from moe_jax.invariance import loosely, stage, strictly
+from moe_jax.invariance import batch_invariantly, stage, without_invariance
 from moe_jax.kernels.products import product
 from tests.helpers import assert_close, normal, value_and_grads
 
 
 def strict(function, *args):
-    return jax.jit(lambda *args: strictly(lambda: function(*args)))(*args)
+    return jax.jit(lambda *args: batch_invariantly(lambda: function(*args)))(*args)
 
 
 @settings(max_examples=8)
@@ -91,7 +91,7 @@ def test_an_operation_whose_bits_are_not_known_to_be_fixed_is_refused(function, 
 def test_what_cannot_round_passes():
     def function(x):
         x = checkpoint_name(jnp.sort(x, axis=1), "sorted")
-        return x[:, ::-1].clip(-1, 1), (x > 0).cumsum(1), loosely(lambda: x.cumsum(1))
+        return x[:, ::-1].clip(-1, 1), (x > 0).cumsum(1), without_invariance(lambda: x.cumsum(1))
 
     x = normal(0, 4, 4)
     assert_close(strict(function, x), function(x), tolerance=1e-6)
@@ -100,5 +100,5 @@ def test_what_cannot_round_passes():
 @pytest.mark.parametrize("function", [jnp.log2, lax.erf_inv])
 def test_an_element_has_the_same_bits_alone(function):
     x = np.random.default_rng(0).random(67, np.float32)
-    alone = jax.jit(lambda x: strictly(lambda: function(x)))
+    alone = jax.jit(lambda x: batch_invariantly(lambda: function(x)))
     np.testing.assert_array_equal(strict(function, x), [alone(one[None])[0] for one in x])

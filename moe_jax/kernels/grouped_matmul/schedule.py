@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from moe_jax.invariance import is_strict
+from moe_jax.invariance import is_batch_invariant
 from moe_jax.invariance.arithmetic import TILE
 from moe_jax.kernels.common import ceil_div, round_up
-from moe_jax.kernels.experts.sorting import flat_experts, group_sizes, stable_order
-from moe_jax.varying import vary_like
+from moe_jax.kernels.grouped_matmul.sorting import flat_experts, group_sizes, stable_order
+from moe_jax.manual_axes import vary_like
 
 Carry = TypeVar("Carry")
 
@@ -68,7 +68,9 @@ def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     """For matrices [..., experts, d_model, d_expert]. Only the last height is ever repeated."""
     num_experts, d_model, d_expert = shape[-3:]
     load = min(ceil_div(assignments, num_experts), LARGEST_MEAN_LOAD)
-    if is_strict():  # With one height, a token's experts are always added in the same order.
+    if (
+        is_batch_invariant()
+    ):  # With one height, a token's experts are always added in the same order.
         return (round_up(ceil_div(load, 8), TILE),)
     if load <= 4:  # Reading the matrices is the whole cost.
         return 8, 32
