@@ -57,8 +57,8 @@ from .routing import next_expert_bias as next_expert_bias
 from .routing import orthogonal_loss as orthogonal_loss
 from .routing import route as route
 from .routing import router_logits as router_logits
+from .routing import row_keys as row_keys
 from .routing import update_expert_bias as update_expert_bias
-from .routing.noise import row_keys as row_keys
 from .sharding import Axes as Axes
 from .sharding import make_mesh as make_mesh
 from .sharding import simulate_devices as simulate_devices

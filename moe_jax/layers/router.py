@@ -11,11 +11,17 @@ from jaxtyping import Array, Float, Int
 from moe_jax.errors import require
 from moe_jax.layers.basic import init_matrix, layer_input
 from moe_jax.layers.calling import call_layer
-from moe_jax.routing import RouterConfig, RouterStats, Routing, next_expert_bias
-from moe_jax.routing.checks import check_choices, check_hash_table
-from moe_jax.routing.gating import gate
-from moe_jax.routing.noise import row_keys
-from moe_jax.routing.pipeline import route_tokens
+from moe_jax.routing import (
+    RouterConfig,
+    RouterStats,
+    Routing,
+    check_choices,
+    check_hash_table,
+    gate,
+    next_expert_bias,
+    route_tokens,
+    row_keys,
+)
 from moe_jax.sharding import Axes, Layout, Shard, ShardedModule
 
 

@@ -20,8 +20,7 @@ from moe_jax.layers.moe import MoE
 from moe_jax.layers.residual import HyperConnection, Residual
 from moe_jax.models.config import LayerSpec, ModelConfig
 from moe_jax.models.selections import Selections
-from moe_jax.routing import RouterStats, default_hash_table
-from moe_jax.routing.quantile import no_quantiles
+from moe_jax.routing import RouterStats, default_hash_table, no_quantiles
 from moe_jax.sharding import Axes, Shard, gather_weights
 
 

@@ -28,8 +28,7 @@ from moe_jax.models.replay import check_replay, is_faulty
 from moe_jax.models.selections import Selections
 from moe_jax.models.stack import Stack
 from moe_jax.models.stats import ModelStats
-from moe_jax.routing import require_per_token
-from moe_jax.routing.noise import row_keys
+from moe_jax.routing import require_per_token, row_keys
 from moe_jax.sharding import (
     Axes,
     Cut,

@@ -18,7 +18,7 @@ from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import require_finite_weights
 from moe_jax.models.sampling import Sampler
 from moe_jax.models.selections import Selections, selection_shapes
-from moe_jax.routing.noise import row_keys
+from moe_jax.routing import row_keys
 from moe_jax.sharding import Results, Shard, replicated, run_sharded
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.errors import require
+from moe_jax.errors import InputError, require
 from moe_jax.routing.capacity import choice_order, queue_positions
 
 
@@ -17,16 +17,26 @@ class Routing:
 
     experts: Int[Array, "batch seq k"]
     weights: Float[Array, "batch seq k"]
-    selected: Int[Array, "batch seq k"]
-    """The experts before any drop, as `replay` takes them."""
-    num_experts: int = dataclasses.field(metadata={"static": True})
-    capacity: int | None = dataclasses.field(metadata={"static": True})
-    """Slots per expert; None if dropless."""
-    slots_by_choice: bool = dataclasses.field(metadata={"static": True})
+    selected: Int[Array, "batch seq k"] = None  # type: ignore[assignment]
+    """The experts before any drop, as `replay` takes them. By default, `experts`."""
+    num_experts: int | None = dataclasses.field(default=None, metadata={"static": True})
+    capacity: int | None = dataclasses.field(default=None, metadata={"static": True})
+    """A bound on any expert's load in the global batch; None if dropless."""
+    slots_by_choice: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        if self.selected is None:
+            object.__setattr__(self, "selected", self.experts)
+
+    @property
+    def _columns(self) -> int:
+        if self.num_experts is None:
+            raise InputError("this view has a column per expert: pass Routing(..., num_experts=)")
+        return self.num_experts
 
     def dense(self) -> Float[Array, "batch seq experts"]:
         """The weights, with zero for experts not taken."""
-        return self._spread(self.weights, self.experts, self.num_experts)
+        return self._spread(self.weights, self.experts, self._columns)
 
     def slots(self) -> Int[Array, "batch seq k"]:
         """Each assignment's row in its expert's buffer, or -1."""
@@ -55,8 +65,8 @@ class Routing:
             )
             capacity = int(slots.max()) + 1
         columns = jnp.where(slots < capacity, self.experts * capacity + slots, -1)
-        spread = self._spread(values, columns, self.num_experts * capacity)
-        return spread.reshape(*slots.shape[:2], self.num_experts, capacity)
+        spread = self._spread(values, columns, self._columns * capacity)
+        return spread.reshape(*slots.shape[:2], self._columns, capacity)
 
     @staticmethod
     def _spread(values: Array, columns: Array, width: int) -> Array:

@@ -32,4 +32,5 @@ def next_expert_bias(
     bias = jnp.asarray(bias, jnp.float32)
     rule = bias_from_histogram if config.bias_update == "quantile" else bias_from_quantiles
     new = rule(bias, stats.quantiles, config)
-    return jnp.where(stats.pool.tokens[..., None] > 0, new - new.mean(-1, keepdims=True), bias)
+    observed = stats.quantiles.any((-2, -1))
+    return jnp.where(observed[..., None], new - new.mean(-1, keepdims=True), bias)

@@ -50,7 +50,7 @@ def check_choices(
 ) -> None:
     """Checks the inputs that name tokens or experts."""
     if replay is not None:
-        require_shape("replay", replay, (*shape, config.top_k))
+        require_shape("replay", replay, (*shape, config.width))
         require_ids("replay", replay, config.total_experts, start=-1)
     if token_ids is not None:
         require_shape("token_ids", token_ids, shape)

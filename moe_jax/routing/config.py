@@ -126,6 +126,28 @@ class RouterConfig:
         return self.num_experts + self.zero_experts
 
     @property
+    def width(self) -> int:
+        """The last dimension of `Routing.experts`."""
+        return self.top_k
+
+    @property
+    def reads_token_ids(self) -> bool:
+        """Whether the choice follows from `token_ids`, through a hash table."""
+        return self.select == "hash"
+
+    @property
+    def has_signed_scores(self) -> bool:
+        return self.score in SIGNED_SCORES
+
+    @property
+    def draws_noise(self) -> bool:
+        """Whether training may need a key."""
+        quiet = self.select in ("top_k", "hash", "fixed", "sinkhorn")
+        return bool(
+            self.jitter or not quiet or (self.capacity and self.capacity.priority == "random")
+        )
+
+    @property
     def has_balance_loss(self) -> bool:
         return bool(self.expert_loss or self.device_loss or self.comm_loss)
 

@@ -30,6 +30,12 @@ class RouterTotals(NamedTuple):
     pool: Pool | None = None
     """Needed only by a balance loss of scope "batch" or "all_layers"."""
 
+    def __add__(self, other: "RouterTotals") -> "RouterTotals":  # type: ignore[override]
+        return jax.tree.map(jnp.add, self, other)
+
+    def __radd__(self, start: int) -> "RouterTotals":
+        return self if start == 0 else NotImplemented
+
 
 def count_experts(
     experts: Int[Array, "batch seq k"], num_experts: int, pool: Array | int = 0, pools: int = 1

@@ -29,9 +29,15 @@ class RouterStats:
     quantiles: Array | None
     """What quantile balancing observed."""
     config: RouterConfig = dataclasses.field(metadata={"static": True})
+    choices: Int[Array, "*layers batch seq width"] | None = None
+    """The experts before any drop, as `replay` takes them. A layer fills it; a sum has none."""
 
     def __add__(self, other: "RouterStats") -> "RouterStats":
-        return jax.tree.map(jnp.add, self, other)
+        terms = (dataclasses.replace(stats, choices=None) for stats in (self, other))
+        return jax.tree.map(jnp.add, *terms)
+
+    def __radd__(self, start: int) -> "RouterStats":
+        return dataclasses.replace(self, choices=None) if start == 0 else NotImplemented
 
     @property
     def totals(self) -> RouterTotals:

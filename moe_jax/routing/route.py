@@ -21,7 +21,7 @@ from moe_jax.routing.capacity import survivors
 from moe_jax.routing.checks import check_inputs
 from moe_jax.routing.config import RouterConfig
 from moe_jax.routing.losses import balance_losses, count_experts, orthogonal_loss, sum_pools
-from moe_jax.routing.quantile import observe_quantiles
+from moe_jax.routing.quantile import no_quantiles, observe_quantiles
 from moe_jax.routing.scores import SIGNED_SCORES, normalize
 from moe_jax.routing.selection import Candidates
 from moe_jax.routing.sparsemixer import sparsemixer
@@ -64,8 +64,9 @@ def _route(config: RouterConfig, train: bool, *arrays: Any) -> tuple[Routing, Ro
     def run(key: Array | None, logits: Array, *inputs: Any) -> tuple[Routing, RouterStats]:
         bias, token_ids, hash_table, segment_ids, replay, kernel = inputs
         documents = find_documents(segment_ids, logits.shape[:2])
+        ids = {"token_ids": token_ids, "hash_table": hash_table, "replay": replay}
         return route_tokens(
-            config, logits, documents, bias, token_ids, hash_table, replay, kernel, key, train
+            config, logits, documents, bias=bias, kernel=kernel, key=key, train=train, **ids
         )
 
     if not jax.sharding.get_abstract_mesh().explicit_axes:
@@ -78,13 +79,13 @@ def route_tokens(
     config: RouterConfig,
     logits: Array,
     documents: Documents,
-    bias: Array | None,
-    token_ids: Array | None,
-    hash_table: Array | None,
-    replay: Array | None,
-    kernel: Array | None,
-    key: Array | None,
-    train: bool,
+    bias: Array | None = None,
+    token_ids: Array | None = None,
+    hash_table: Array | None = None,
+    replay: Array | None = None,
+    kernel: Array | None = None,
+    key: Array | None = None,
+    train: bool = True,
     fill_gaps: bool = False,
 ) -> tuple[Routing, RouterStats]:
     """`route` for one device's tokens. Capacity, Sinkhorn and stats span the global batch.
@@ -131,6 +132,21 @@ def route_tokens(
     return routing, _measure(candidates, selected, experts, kernel)
 
 
+def count_routing(config: RouterConfig, routing: Routing, documents: Documents) -> RouterStats:
+    """The stats of a routing that no router made: its global counts, and losses of zero."""
+
+    def on_real_tokens(experts: Array) -> Array:
+        valid = documents.real[..., None] & (experts >= 0) & (experts < config.total_experts)
+        return jnp.where(valid, experts, -1).astype(jnp.int32)
+
+    selected, kept = on_real_tokens(routing.selected), on_real_tokens(routing.experts)
+    logits = documents.zero_padding(jnp.zeros((*documents.real.shape, config.total_experts)))
+    candidates = Candidates(config, logits, logits, documents, None, None, None, None, False)
+    stats = _measure(candidates, selected, kept, None)
+    stats = jax.tree.map(lambda x: x if x.dtype.kind == "i" else jnp.zeros_like(x), stats)
+    return dataclasses.replace(stats, quantiles=no_quantiles(config))
+
+
 def _shares(weights: Array, config: RouterConfig) -> Array:
     if config.top_k > 1 or not config.straight_through:
         return normalize(weights)
@@ -147,7 +163,7 @@ def _select(candidates: Candidates, replay: Array | None) -> tuple[Array, Array]
         chosen = sparsemixer(candidates.logits, replay=replay)
     experts, weights = chosen if isinstance(chosen, tuple) else (chosen, None)
     experts = checkpoint_name(experts, "routing")  # So that remat can keep the top-k.
-    require_shape("the selected experts", experts, (*candidates.real.shape, config.top_k))
+    require_shape("the selected experts", experts, (*candidates.real.shape, config.width))
 
     valid = candidates.real[..., None] & (experts >= 0) & (experts < config.total_experts)
     if weights is None and device_class() == "cpu":  # There `pick`'s gradient is not fused.
