@@ -12,8 +12,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-from moe_jax.train.loop import train
-from moe_jax.train.settings import load_config
+from moe_jax.train.config.load import load_config
+from moe_jax.train.loop.trainer import train
 
 MODEL = (
     "model.num_layers=2",

@@ -18,10 +18,10 @@ from unittest import mock
 import jax
 import orbax.checkpoint as ocp
 
-from moe_jax.train import array_writer
-from moe_jax.train.checkpoints import Checkpoints
+from moe_jax.train.config.load import load_config
 from moe_jax.train.models import first_model
-from moe_jax.train.settings import load_config
+from moe_jax.train.run_folder import array_writer
+from moe_jax.train.run_folder.checkpoints import Checkpoints
 
 MODEL = "model.d_model=512", "model.d_expert=512", "model.router.num_experts=16"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import describe_machine, in_new_process, median_seconds
-from moe_jax.data.tokenizer import load_tokenizer
+from moe_jax.data.tokenizing.tokenizer import load_tokenizer
 
 PROMPT, NEW_TOKENS, SHAPE, RANK = 32, 64, (2, 256), 8
 
@@ -23,7 +23,7 @@ def ours(task, source, dtype, tokens):
     from flax import nnx
 
     import moe_jax as mj
-    from moe_jax.data.corpus import Batch
+    from moe_jax.data.packing.corpus import Batch
     from moe_jax.train.config import TrainConfig
     from moe_jax.train.step import initial_state, make_step
 

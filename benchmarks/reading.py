@@ -14,11 +14,11 @@ import time
 from pathlib import Path
 
 from moe_jax.data.config import DataConfig
-from moe_jax.data.corpus import FORMAT
-from moe_jax.data.files import find_files
-from moe_jax.data.storage import HASHES, verified_record
-from moe_jax.data.tokenizer import load_tokenizer
-from moe_jax.data.tokenizing import write_corpus
+from moe_jax.data.files.listing import find_files
+from moe_jax.data.packing.corpus import FORMAT
+from moe_jax.data.tokenizing.storage import HASHES, verified_record
+from moe_jax.data.tokenizing.tokenizer import load_tokenizer
+from moe_jax.data.tokenizing.write import write_corpus
 
 WORDS = "the of and a to in is that it for as was with be by on not he this are or from".split()  # noqa: SIM905
 CHINESE = [chr(code) for code in range(0x4E00, 0x4E00 + 2000)]

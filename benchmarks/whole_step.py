@@ -17,9 +17,9 @@ from benchmarks.roofline import PRODUCTS, Cost, Roofline
 from moe_jax.kernels.choice import recording_choices
 from moe_jax.kernels.verdicts import Verdict
 from moe_jax.plan.figures import trace_step
+from moe_jax.train.config.load import load_config
 from moe_jax.train.flops import flops_per_token
 from moe_jax.train.models import abstract_model
-from moe_jax.train.settings import load_config
 
 # Each GPU has 16,384 tokens.
 CASES = {

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from moe_jax.data.corpus import Batch
+from moe_jax.data.packing.corpus import Batch
 from moe_jax.layers.attention import AttentionConfig
 from moe_jax.layers.compressed.config import CompressedAttentionConfig, IndexerConfig
 from moe_jax.layers.residual import HyperConfig

@@ -16,8 +16,8 @@ def data_command(
 ) -> None:
     """Show what a run would read: files, splits, tokens, targets, and what is left out."""
     from moe_jax.data.summary import show_samples, summarize
-    from moe_jax.data.tokenizing import temporary_corpus
-    from moe_jax.train.settings import load_config
+    from moe_jax.data.tokenizing.write import temporary_corpus
+    from moe_jax.train.config.load import load_config
 
     config, tokenizer = load_config(*split_arguments(arguments), needs_data=True)
     data, plan = config.data, config.train

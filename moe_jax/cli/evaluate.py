@@ -28,8 +28,7 @@ def evaluate_command(
     """
     from moe_jax.cli.source import open_model
     from moe_jax.errors import require
-    from moe_jax.train.evaluation import evaluate
-    from moe_jax.train.scored_data import data_to_score
+    from moe_jax.train.evaluation import data_to_score, evaluate
 
     source, overrides = split_arguments(arguments)
     has_path = any(argument.startswith("data.path=") for argument in overrides)

@@ -30,10 +30,10 @@ def generate_command(
     import jax
 
     from moe_jax.cli.source import open_model
-    from moe_jax.data.records import is_text
+    from moe_jax.data.files.records import is_text
     from moe_jax.errors import require
     from moe_jax.models.sampling import Sampler
-    from moe_jax.train.continuation import as_chat, continue_texts
+    from moe_jax.train.generation import as_chat, continue_texts
 
     Sampler(temperature, top_k, top_p)  # Refuses bad values before the weights are loaded.
     for text in prompt:

@@ -35,8 +35,8 @@ def plan_command(
     from moe_jax.plan import make_plan, rank_meshes
     from moe_jax.plan.figures import compiled_memory
     from moe_jax.sharding import simulate_devices
+    from moe_jax.train.config.load import load_architecture
     from moe_jax.train.hosts import warn_of_idle_devices
-    from moe_jax.train.settings import load_architecture
 
     require_choice("--chip", chip := chip.lower(), CHIPS)
     require(not (devices and compile_too), "--compile is for one mesh: give it without --devices")

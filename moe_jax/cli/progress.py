@@ -15,9 +15,9 @@ from moe_jax.models.decoder import Decoder
 from moe_jax.sharding.mesh import describe_mesh
 from moe_jax.train.config import RunConfig
 from moe_jax.train.hosts import is_leader
-from moe_jax.train.logs import Line
+from moe_jax.train.logs.jsonl import Line
+from moe_jax.train.loop.startup import describe_data
 from moe_jax.train.models import count_parameters
-from moe_jax.train.opening import describe_data
 from moe_jax.train.optimizer import trainable
 from moe_jax.train.run_folder import RunFolder
 

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import typer
 
 from moe_jax.cli.caching import keep_compiled_programs
-from moe_jax.data.tokenizer import Tokenizer
+from moe_jax.data.tokenizing.tokenizer import Tokenizer
 from moe_jax.errors import require
 from moe_jax.models.decoder import Decoder
 from moe_jax.sharding import simulate_devices
 from moe_jax.train.config import MeshConfig, RunConfig
+from moe_jax.train.config.load import load_config, override, shipped_names
 from moe_jax.train.hosts import on_mesh
 from moe_jax.train.models import first_model, require_runnable, trained_model
-from moe_jax.train.run_corpus import taught_tokenizer
 from moe_jax.train.run_folder import RunFolder
-from moe_jax.train.settings import load_config, override, shipped_names
+from moe_jax.train.run_folder.corpus import taught_tokenizer
 
 
 class ModelSource(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from moe_jax.data.config import DataConfig
-from moe_jax.data.corpus import Corpus
-from moe_jax.data.flags import UNSCORED, next_start, starts_conversation
-from moe_jax.data.held_out import Spans
-from moe_jax.data.storage import CorpusRecord, FileCounts
-from moe_jax.data.tokenizer import Tokenizer
+from moe_jax.data.packing.corpus import Corpus
+from moe_jax.data.packing.flags import UNSCORED, next_start, starts_conversation
+from moe_jax.data.packing.held_out import Spans
+from moe_jax.data.tokenizing.storage import CorpusRecord, FileCounts
+from moe_jax.data.tokenizing.tokenizer import Tokenizer
 
 MAX_LINES = 30
 """More files than this are added up by folder."""

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
-from moe_jax.data.corpus import Batch
+from moe_jax.data.packing.corpus import Batch
 from moe_jax.errors import require
 from moe_jax.kernels.choice import OFFERS
 from moe_jax.kernels.devices import architecture

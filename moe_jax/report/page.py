@@ -13,8 +13,8 @@ from moe_jax.errors import require
 from moe_jax.report.charts import Pen, curves, load_maps, overload_map
 from moe_jax.report.panels import SECTIONS, Panel
 from moe_jax.report.runs import Run, read_runs
-from moe_jax.train.metrics import moe_layers
-from moe_jax.train.schema import to_values
+from moe_jax.train.config.schema import to_values
+from moe_jax.train.step import moe_layers
 
 ABSENT = "\N{EN DASH}"
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from moe_jax.errors import InputError
 from moe_jax.train.config import RunConfig
-from moe_jax.train.logs import read_log
+from moe_jax.train.logs.jsonl import read_log
 from moe_jax.train.run_folder import RunFolder
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
-from moe_jax.data.corpus import Batch
+from moe_jax.data.packing.corpus import Batch
 from moe_jax.errors import InputError, require
 from moe_jax.kernels.verdicts import Finding, adopt, findings_for
 from moe_jax.sharding import Layout, make_mesh

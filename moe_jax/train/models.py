@@ -16,10 +16,10 @@ from moe_jax.models.decoder import Decoder
 from moe_jax.models.upcycle import upcycle
 from moe_jax.sharding import Layout, weight_shardings
 from moe_jax.sharding.weights import weight_specs
-from moe_jax.train.checkpoints import Checkpoints
 from moe_jax.train.config import RunConfig
 from moe_jax.train.optimizer import trainable
 from moe_jax.train.run_folder import RunFolder
+from moe_jax.train.run_folder.checkpoints import Checkpoints
 from moe_jax.train.untrained_tokens import train_rows
 
 

@@ -1,4 +1,4 @@
-"""One optimizer step, compiled whole."""
+"""One optimizer step, compiled whole, and the metrics that it returns."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +11,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
-from moe_jax.data.corpus import Batch
+from moe_jax.data.packing.corpus import Batch
 from moe_jax.layers.router import ExpertBias
+from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.loss import count_totals, lm_loss
 from moe_jax.models.stats import ModelStats
@@ -20,7 +21,6 @@ from moe_jax.routing import row_keys
 from moe_jax.sharding import Layout, place, replicated, weight_shardings
 from moe_jax.sharding.weights import weight_specs
 from moe_jax.train.config import TrainConfig
-from moe_jax.train.metrics import step_metrics
 from moe_jax.train.optimizer import at_step, learning_rate, make_optimizer, trainable
 
 
@@ -128,3 +128,30 @@ def _accumulate(function: Callable[..., Any], rows: tuple[Any, ...], parts: int)
         return jax.tree.map(jnp.add, total, function(*part)), None
 
     return lax.scan(add, zeros, split)[0]
+
+
+def moe_layers(config: ModelConfig) -> list[str]:
+    """The labels of per-layer metrics: a layer's number, or "MTP"."""
+    layers = [str(i) for i, spec in enumerate(config.layer_specs()) if spec.router]
+    return layers + ["MTP"] * bool(config.trains_mtp and config.router)
+
+
+def step_metrics(stats: ModelStats) -> dict[str, Array]:
+    """Scalars, and lists with one value for each of `moe_layers`."""
+    metrics = {"cross_entropy": stats.cross_entropy}
+    if stats.mtp is not None:
+        metrics["mtp_loss"] = stats.mtp.mean
+    if stats.indexer is not None and stats.indexer.coefficient:
+        metrics["indexer_loss"] = stats.indexer.kl.sum()
+    if (router := stats.router) is not None:
+        for name, loss in router.losses(router.totals).items():
+            if getattr(router.config, f"{name}_loss"):
+                metrics[f"{name}_loss"] = loss.mean()
+        metrics |= {
+            "counts": router.counts,
+            "overload": router.overload,
+            "idle_experts": router.idle_experts,
+            "entropy": router.entropy,
+            "dropped_share": router.dropped_share,
+        }
+    return metrics

@@ -16,8 +16,8 @@ from moe_jax.kernels.verdicts import Finding, Verdict, judge, keep, verdict_fold
 from moe_jax.plan.figures import on_absent_chips
 from moe_jax.train import hosts
 from moe_jax.train.chips import CHIPS
+from moe_jax.train.config.load import load_config
 from moe_jax.train.run_folder import RunFolder
-from moe_jax.train.settings import load_config
 
 KIND = "NVIDIA H100 80GB HBM3"
 

@@ -8,11 +8,10 @@ import numpy as np
 import tokenizers
 
 from moe_jax.data.config import DataConfig
-from moe_jax.data.corpus import Corpus
-from moe_jax.data.omissions import Omissions
-from moe_jax.data.records import parse_record
-from moe_jax.data.tokenizer import Tokenizer
-from moe_jax.data.tokenizing import temporary_corpus
+from moe_jax.data.files.records import SkippedData, parse_record
+from moe_jax.data.packing.corpus import Corpus
+from moe_jax.data.tokenizing.tokenizer import Tokenizer
+from moe_jax.data.tokenizing.write import temporary_corpus
 
 BYTES = Tokenizer()
 LAYOUTS = [
@@ -80,7 +79,7 @@ def marked(tokenizer, ids, is_target):
 
 
 def samples_of(tokenizer, record):
-    conversation = parse_record("line 1", record, "text", Omissions())
+    conversation = parse_record("line 1", record, "text", SkippedData())
     return [marked(tokenizer, *sample) for sample in tokenizer.encode_conversation(conversation)]
 
 

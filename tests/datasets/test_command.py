@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import pytest
 
 import moe_jax as mj
-from moe_jax.data.tokenizer import load_tokenizer
+from moe_jax.data.tokenizing.tokenizer import load_tokenizer
 from moe_jax.models.generation import Generation
-from moe_jax.train import continuation
+from moe_jax.train import generation
 from tests.datasets.common import assistant, character_tokenizer, template, user, write_lines
 from tests.helpers import GROUPED, tiny_model
 from tests.train.common import metrics, refusal, run
@@ -117,7 +117,7 @@ def test_eval_has_no_demonstration_data(tuned):
 def test_only_tokens_are_drawn(tmp_path):
     tokenizer = load_tokenizer(str(character_tokenizer(tmp_path, special=())))  # Of 101 tokens.
     options = {"max_new_tokens": 1, "temperature": 100.0, "key": jax.random.key(0)}
-    texts = continuation.continue_texts(tiny_model(SMALL), tokenizer, ["a"] * 200, **options)
+    texts = generation.continue_texts(tiny_model(SMALL), tokenizer, ["a"] * 200, **options)
     assert texts.count("") < 10  # End-of-text alone gives 2 on average, and the spare rows 42.
 
 
@@ -125,8 +125,8 @@ def test_special_tokens_other_than_the_last_are_shown(tmp_path, monkeypatch):
     tokenizer = load_tokenizer(str(character_tokenizer(tmp_path)))
     (ids,) = tokenizer.encode(["Think.<|done|><|open|>Paris.<|eot|>"])
     output = Generation(jnp.array([ids, ids]), None, jnp.array([len(ids), 7]))
-    monkeypatch.setattr(continuation, "generate", lambda *_, **__: output)
-    assert continuation.continue_texts(tiny_model(SMALL), tokenizer, ["a", "b"]) == [
+    monkeypatch.setattr(generation, "generate", lambda *_, **__: output)
+    assert generation.continue_texts(tiny_model(SMALL), tokenizer, ["a", "b"]) == [
         "Think.<|done|><|open|>Paris.",
         "Think.<|done|>",
     ]

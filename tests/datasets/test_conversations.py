@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from moe_jax.data.config import DataConfig
-from moe_jax.data.tokenizer import Tokenizer, load_tokenizer
+from moe_jax.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from moe_jax.errors import InputError
 from tests.datasets.common import (
     assistant,
@@ -333,7 +333,7 @@ def test_cuts_are_counted_across_blocks(monkeypatch, tokenizer_with, tmp_path):
     sizes = np.random.default_rng(0).integers(1, 90, (40, 2))
     records = [{"prompt": "q" * q, "completion": "a" * a} for q, a in sizes.tolist()]
     corpus, _ = load_corpus(write_lines(tmp_path / "a.jsonl", records), tokenizer_with())
-    monkeypatch.setattr("moe_jax.data.packing.BLOCK", 8 * 17)
+    monkeypatch.setattr("moe_jax.data.packing.sequences.BLOCK", 8 * 17)
     lost = np.clip(19 + sizes.sum(1) - 64, 0, sizes[:, 1] + 1)
     assert (corpus.cuts(64).samples, corpus.cuts(64).lost) == (np.count_nonzero(lost), lost.sum())
 

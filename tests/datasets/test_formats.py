@@ -13,8 +13,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from moe_jax.data import formats, tokenizing
 from moe_jax.data.config import DataConfig
+from moe_jax.data.files import formats
+from moe_jax.data.tokenizing import write
 from moe_jax.errors import InputError
 from tests.datasets.common import BYTES, documents, load_corpus, texts_of, write_lines
 
@@ -176,7 +177,7 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch):
 
 
 def test_tokenizing_a_large_corpus_is_seen(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(tokenizing, "TOKENS_PER_NOTICE", 10)
+    monkeypatch.setattr(write, "TOKENS_PER_NOTICE", 10)
     for name in "abc":
         (tmp_path / f"{name}.txt").write_text("sixsix")
     with caplog.at_level("INFO", "moe_jax"):
@@ -186,7 +187,7 @@ def test_tokenizing_a_large_corpus_is_seen(tmp_path, monkeypatch, caplog):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
 def test_memory_stays_flat_on_a_corpus_ten_times_larger(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 2**17)
+    monkeypatch.setattr(write, "BATCH_CHARACTERS", 2**17)
 
     def peak(repeats):
         texts = ["a tiny corpus " * 200] * repeats
@@ -195,7 +196,7 @@ def test_memory_stays_flat_on_a_corpus_ten_times_larger(name, tmp_path, monkeypa
         config = DataConfig(path=str(tmp_path / name))
         tracemalloc.start()
         try:
-            with tokenizing.temporary_corpus(config, BYTES, 256) as (corpus, _):
+            with write.temporary_corpus(config, BYTES, 256) as (corpus, _):
                 corpus.split(config)[0].shuffled_batch(0, 8, 1024, 0)
             return tracemalloc.get_traced_memory()[1]
         finally:

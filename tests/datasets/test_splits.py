@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from moe_jax.data.config import DataConfig
-from moe_jax.data.corpus import Corpus
-from moe_jax.data.files import find_files
-from moe_jax.data.tokenizer import load_tokenizer
+from moe_jax.data.files.listing import find_files
+from moe_jax.data.packing.corpus import Corpus
+from moe_jax.data.tokenizing.tokenizer import load_tokenizer
 from moe_jax.errors import InputError
 from tests.datasets.common import (
     LAYOUTS,

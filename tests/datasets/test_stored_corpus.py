@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from moe_jax.data.corpus import Corpus
+from moe_jax.data.packing.corpus import Corpus
 from moe_jax.errors import InputError
-from moe_jax.train import opening, run_corpus
-from moe_jax.train.opening import open_run
+from moe_jax.train.config.load import load_config
+from moe_jax.train.loop import startup
+from moe_jax.train.loop.startup import open_run
 from moe_jax.train.run_folder import RunFolder
-from moe_jax.train.settings import load_config, resumed_config
+from moe_jax.train.run_folder import corpus as run_corpus
+from moe_jax.train.run_folder.resume import resumed_config
 from tests.datasets.common import documents, texts_of
 from tests.train.common import TEXT, TINY, metrics, refusal, run
 
@@ -98,7 +100,7 @@ def test_each_host_verifies_a_corpus_of_which_it_may_have_its_own_copy(started, 
     corpus, out = started[0] / "corpus", started[0].with_name("second")
     assert texts_of(opened(out, f"data.path={corpus}")) == [TEXT]
     zero(corpus / "tokens.bin")
-    monkeypatch.setattr(opening, "is_leader", lambda: False)
+    monkeypatch.setattr(startup, "is_leader", lambda: False)
     with pytest.raises(InputError, match="corpus is damaged"):
         opened(out, f"data.path={corpus}")
 

@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from moe_jax.data import pieces
-from moe_jax.data.tokenizer import Tokenizer, load_tokenizer
+from moe_jax.data.tokenizing import long_texts
+from moe_jax.data.tokenizing.tokenizer import Tokenizer, load_tokenizer
 from moe_jax.errors import InputError
 from tests.datasets.common import character_tokenizer, load_corpus, write_lines
 from tests.train.common import word_tokenizer
@@ -80,7 +80,7 @@ def letters(alphabet):
 def test_a_long_text_in_pieces_gives_the_tokens_of_the_whole(
     text, like_sentencepiece, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 601)
+    monkeypatch.setattr(long_texts, "PIECE_CHARACTERS", 601)
     model = tokenizers.Tokenizer(models.BPE())
     if like_sentencepiece:
         model.normalizer = normalizers.Prepend("▁")

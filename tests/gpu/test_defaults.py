@@ -12,7 +12,7 @@ from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.choice import recording_choices
 from moe_jax.kernels.chunks import Span
 from moe_jax.plan.figures import trace_step
-from moe_jax.train.settings import load_config
+from moe_jax.train.config.load import load_config
 from tests.kernels.real_sizes import experts, half, ints, single, with_gradients
 
 

@@ -9,9 +9,9 @@ import moe_jax as mj
 from moe_jax.hf.fit import fitting_settings
 from moe_jax.hf.origin import Origin
 from moe_jax.hf.tensors import list_tensors
+from moe_jax.train.config.load import load_config
 from moe_jax.train.models import trained_model
 from moe_jax.train.run_folder import RunFolder
-from moe_jax.train.settings import load_config
 from tests.helpers import GROUPED, assert_close, random_tokens, randomized, tiny_model
 from tests.hf.checkpoints import DRAFT, WITH_DRAFT, granite_tensors, write
 from tests.train.common import STORED, TEXT, bits, refusal, run

@@ -10,8 +10,8 @@ from moe_jax.hf import pretrained_config
 from moe_jax.hf.files import resolve_revision
 from moe_jax.hf.tensors import INDEX, list_tensors
 from moe_jax.hf.unused import keep_unused, kept_unused
+from moe_jax.train.config.load import load_config
 from moe_jax.train.models import first_model
-from moe_jax.train.settings import load_config
 from tests.hf.checkpoints import (
     DRAFT,
     GRANITE_SETTINGS,

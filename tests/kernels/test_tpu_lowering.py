@@ -16,7 +16,7 @@ from moe_jax.kernels.common import round_up
 from moe_jax.kernels.tpu import BLOCK_BYTES, VMEM_BYTES
 from moe_jax.kernels.verdicts import Verdict
 from moe_jax.plan.figures import trace_step
-from moe_jax.train.settings import load_config
+from moe_jax.train.config.load import load_config
 from tests.kernels import real_sizes
 
 CHIPS = {"TPU v5p": "TPU_V5P", "TPU v6 lite": "TPU_V6E", "TPU7x": "TPU_7X"}

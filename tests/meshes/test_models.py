@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
-from moe_jax.data.corpus import Batch
+from moe_jax.data.packing.corpus import Batch
 from moe_jax.models.names import named_leaves
 from moe_jax.train.config import TrainConfig
 from moe_jax.train.step import initial_state, make_step

@@ -11,8 +11,8 @@ from flax import nnx
 import moe_jax as mj
 from moe_jax.models.names import named_leaves
 from moe_jax.models.stack import find_period
+from moe_jax.train.config.load import load_config
 from moe_jax.train.models import abstract_model, count_parameters
-from moe_jax.train.settings import load_config
 from tests.helpers import GROUPED, V4, assert_close, random_tokens, tiny_model
 
 TOKENS = random_tokens(0, 1, 40)

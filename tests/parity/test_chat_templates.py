@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 import transformers
 
-from moe_jax.data.omissions import Omissions
-from moe_jax.data.records import parse_record
-from moe_jax.data.tokenizer import load_tokenizer
+from moe_jax.data.files.records import SkippedData, parse_record
+from moe_jax.data.tokenizing.tokenizer import load_tokenizer
 from moe_jax.errors import InputError
 from tests.datasets.common import (
     assistant,
@@ -116,7 +115,7 @@ def test_the_ids_are_transformers_and_the_targets_what_the_model_would_generate(
     (ours, theirs), record = pair, CONVERSATIONS[kind]
     turns = their_turns(theirs, record)
     try:
-        samples = ours.encode_conversation(parse_record("line 1", record, "text", Omissions()))
+        samples = ours.encode_conversation(parse_record("line 1", record, "text", SkippedData()))
     except InputError as error:
         assert turns is None, error
         assert re.match("line 1: the chat template (does not write all of|refuses it)", str(error))

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moe_jax as mj
-from moe_jax.data.records import Conversation
-from moe_jax.data.tokenizer import load_tokenizer
+from moe_jax.data.files.records import Conversation
+from moe_jax.data.tokenizing.tokenizer import load_tokenizer
 from moe_jax.hf import pretrained_config
 from moe_jax.hf.origin import Origin
 from moe_jax.train.models import trained_model

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from datasets import data_files
 
-from moe_jax.data.splits import KEYWORDS
+from moe_jax.data.files.splits import KEYWORDS
 from tests.datasets.common import LAYOUTS, lay_out
 
 

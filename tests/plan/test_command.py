@@ -5,7 +5,7 @@ import pytest
 
 from moe_jax.plan import CHIPS, make_plan
 from moe_jax.plan.figures import trace_step
-from moe_jax.train.settings import load_config
+from moe_jax.train.config.load import load_config
 from tests.sharding.common import collectives_in, mesh_of
 from tests.train.common import refusal, run
 

@@ -11,9 +11,9 @@ import pytest
 from moe_jax.report import charts
 from moe_jax.report.panels import SECTIONS
 from moe_jax.report.runs import Series, read_runs
-from moe_jax.train.logs import Logs
+from moe_jax.train.config.load import load_config
+from moe_jax.train.logs.jsonl import Logs
 from moe_jax.train.run_folder import RunFolder
-from moe_jax.train.settings import load_config
 from tests.train.common import TINY, refusal, run
 
 DENSE = "model.router=null", "model.d_dense=8"

@@ -11,7 +11,9 @@ import jax
 from moe_jax.cli import main
 
 FORKING = multiprocessing.get_context("forkserver")
-FORKING.set_forkserver_preload([__name__, "moe_jax.train.loop", "moe_jax.train.tensorboard"])
+FORKING.set_forkserver_preload(
+    [__name__, "moe_jax.train.loop.trainer", "moe_jax.train.logs.tensorboard"]
+)
 
 
 @contextlib.contextmanager

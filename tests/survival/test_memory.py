@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from moe_jax.data.config import DataConfig
-from moe_jax.data.tokenizer import load_tokenizer
-from moe_jax.data.tokenizing import temporary_corpus
+from moe_jax.data.tokenizing.tokenizer import load_tokenizer
+from moe_jax.data.tokenizing.write import temporary_corpus
 from tests.survival.processes import FORKING
 from tests.train.common import chat_tokenizer
 

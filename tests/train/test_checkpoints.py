@@ -12,8 +12,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import moe_jax as mj
-from moe_jax.train import array_writer, checkpoints
-from moe_jax.train.checkpoints import Checkpoints, saved_steps
+from moe_jax.train.run_folder import array_writer, checkpoints
+from moe_jax.train.run_folder.checkpoints import Checkpoints, saved_steps
 from tests import helpers
 from tests.helpers import GROUPED
 from tests.sharding.common import mesh_of

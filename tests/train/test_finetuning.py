@@ -12,10 +12,10 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
-from moe_jax.data.tokenizer import load_tokenizer
-from moe_jax.train import run_corpus
+from moe_jax.data.tokenizing.tokenizer import load_tokenizer
 from moe_jax.train.config import TrainConfig
 from moe_jax.train.optimizer import make_optimizer
+from moe_jax.train.run_folder import corpus as run_corpus
 from moe_jax.train.untrained_tokens import train_rows, untrained_tokens
 from tests.datasets.common import assistant, character_tokenizer, template, user, write_lines
 from tests.helpers import GROUPED, assert_close, normal, tiny_model

@@ -9,11 +9,11 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
-from moe_jax.data.corpus import Corpus
-from moe_jax.train import loop
+from moe_jax.data.packing.corpus import Corpus
+from moe_jax.train.config.load import load_config
 from moe_jax.train.hosts import global_batch
+from moe_jax.train.loop import trainer
 from moe_jax.train.models import first_model
-from moe_jax.train.settings import load_config
 from moe_jax.train.step import initial_state, make_step
 from tests.helpers import GROUPED, assert_close
 from tests.hf.checkpoints import GRANITE_SETTINGS, V4_SETTINGS, granite_tensors, v4_tensors, write
@@ -78,7 +78,9 @@ def test_each_device_gets_its_rows_and_each_row_is_read_once():
 @pytest.mark.slow
 def test_a_run_resumes_on_any_mesh_and_compiles_once(tmp_path, monkeypatch):
     steps = []
-    monkeypatch.setattr(loop, "make_step", lambda plan: steps.append(make_step(plan)) or steps[-1])
+    monkeypatch.setattr(
+        trainer, "make_step", lambda plan: steps.append(make_step(plan)) or steps[-1]
+    )
     (tmp_path / "text.txt").write_text(TEXT)
     options = *TINY, f"data.path={tmp_path / 'text.txt'}", "model.router.bias_update=sign"
     command = "train", *options, "train.checkpoint_every=2", "train.keep_checkpoints=3", "--out"

@@ -11,10 +11,10 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
-from moe_jax.data.corpus import Batch
-from moe_jax.train import loop
+from moe_jax.data.packing.corpus import Batch
+from moe_jax.train.config.load import load_config
+from moe_jax.train.loop import trainer
 from moe_jax.train.models import first_model
-from moe_jax.train.settings import load_config
 from moe_jax.train.step import initial_state, make_step
 from tests.helpers import assert_close, random_tokens
 from tests.hf.checkpoints import GRANITE_SETTINGS, granite_tensors, write
@@ -71,7 +71,7 @@ def test_an_interrupted_run_resumes_bit_for_bit(data, finished, tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        loop.train(*load_config(None, [*NOISY, data]), tmp_path, on_step=interrupt)
+        trainer.train(*load_config(None, [*NOISY, data]), tmp_path, on_step=interrupt)
     with (tmp_path / "metrics.jsonl").open("a") as log:
         log.write('{"step": 4, "lo')
     (tmp_path / "checkpoints" / "4.orbax-checkpoint-tmp").mkdir()

@@ -12,9 +12,9 @@ import moe_jax as mj
 from moe_jax.layers.moe import Experts
 from moe_jax.routing.presets import PRESETS
 from moe_jax.train.config import RunConfig
+from moe_jax.train.config.load import fit_to_devices, load_architecture, load_config
+from moe_jax.train.config.schema import from_values, to_values
 from moe_jax.train.models import abstract_model
-from moe_jax.train.schema import from_values, to_values
-from moe_jax.train.settings import fit_to_devices, load_architecture, load_config
 from tests.hf.checkpoints import GRANITE_SETTINGS, granite_tensors, write
 from tests.train.common import refusal
 

@@ -13,17 +13,19 @@ import numpy as np
 import pytest
 from tensorboardX.proto import event_pb2
 
-from moe_jax.data.corpus import Batch
-from moe_jax.train import loop, speed, step
-from moe_jax.train.checkpoints import saved_steps
+from moe_jax.data.packing.corpus import Batch
+from moe_jax.train import step
 from moe_jax.train.chips import CHIPS, find_chip
-from moe_jax.train.diagnosis import diagnose
+from moe_jax.train.config.load import load_config
 from moe_jax.train.evaluation import Evaluation
 from moe_jax.train.flops import flops_per_token
-from moe_jax.train.launching import Launcher
+from moe_jax.train.logs import throughput
+from moe_jax.train.loop import trainer
+from moe_jax.train.loop.async_steps import AsyncSteps
+from moe_jax.train.loop.diagnosis import diagnose
+from moe_jax.train.loop.signals import Stopped
 from moe_jax.train.models import abstract_model, first_model
-from moe_jax.train.settings import load_config
-from moe_jax.train.stopping import Stopped
+from moe_jax.train.run_folder.checkpoints import saved_steps
 from tests.train.common import TEXT, TINY, assert_same_run, bits, metrics, refusal, run, weights
 
 OPTIONS = (
@@ -63,8 +65,8 @@ def options(tmp_path_factory):
     """The runs of this module share their compiled step."""
     (path := tmp_path_factory.mktemp("data") / "text.txt").write_text(TEXT)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "make_step", make_step)
-        patch.setattr(loop, "first_model", lambda config: new_model())
+        patch.setattr(trainer, "make_step", make_step)
+        patch.setattr(trainer, "first_model", lambda config: new_model())
         yield *OPTIONS, f"data.path={path}"
 
 
@@ -72,7 +74,7 @@ def options(tmp_path_factory):
 def unbroken(options, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(speed, "find_chip", lambda kind: CHIPS["v4"])
+        patch.setattr(throughput, "find_chip", lambda kind: CHIPS["v4"])
         run("train", *options, "--profile", 2, "--out", out)
     return out
 
@@ -85,7 +87,7 @@ def test_a_signal_saves_first(number, options, unbroken, tmp_path):
 
     handler = signal.getsignal(number)
     with pytest.raises(Stopped, match=f"{number.name}: saved after step 2"):
-        loop.train(*load_config(None, options), tmp_path, on_step=interrupt)
+        trainer.train(*load_config(None, options), tmp_path, on_step=interrupt)
     assert signal.getsignal(number) == handler
     assert "resuming after step 2" in run("train", *options, "--out", tmp_path)
     assert_same_run(tmp_path, unbroken)
@@ -108,9 +110,9 @@ def test_a_step_that_is_not_finite_changes_nothing_and_the_schedule_goes_on():
 
 
 def test_a_lone_bad_step_is_skipped_and_logged(options, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(loop, "first_model", lambda config: new_model(poison_the_digit_five))
+    monkeypatch.setattr(trainer, "first_model", lambda config: new_model(poison_the_digit_five))
     texts = iter(["abcd", "abcd", "abcd", "abc5", "abcd", "abcd"])
-    monkeypatch.setattr(loop, "global_batch", lambda read, shape: rows_of(next(texts) * 24))
+    monkeypatch.setattr(trainer, "global_batch", lambda read, shape: rows_of(next(texts) * 24))
     run("train", *options, "--out", tmp_path)
     log = metrics(tmp_path)
     assert [line["skipped"] for line in log] == [line["loss"] is None for line in log]
@@ -124,7 +126,7 @@ def test_repeated_bad_steps_stop_the_run_and_name_the_place(options, tmp_path, m
         kernel = model.layers.period[0].attention.output.kernel
         kernel[...] = kernel[...].at[1, 0, 0].set(np.nan)
 
-    monkeypatch.setattr(loop, "first_model", lambda config: new_model(poison_layer_one))
+    monkeypatch.setattr(trainer, "first_model", lambda config: new_model(poison_layer_one))
     said = refusal("train", *options, "--out", tmp_path)
     assert "steps 1 to 3 were not finite" in said
     assert "when they were loaded: layers.1.attention.output.kernel\n" in said
@@ -135,7 +137,7 @@ def test_repeated_bad_steps_stop_the_run_and_name_the_place(options, tmp_path, m
 
 def score_as(monkeypatch, *losses):
     results = (Evaluation(np.array([loss]), np.array([1]), None) for loss in losses)
-    monkeypatch.setattr(loop, "evaluate", lambda model, batches: next(results))
+    monkeypatch.setattr(trainer, "evaluate", lambda model, batches: next(results))
     return "data.held_out=0.1", "train.eval_every=1", "train.checkpoint_every=1"
 
 
@@ -146,7 +148,7 @@ def test_the_best_checkpoint_outlives_a_restart(options, tmp_path, monkeypatch, 
 
     scored = *options, *score_as(monkeypatch, 3.0, 1.0, 2.0, 2.0, 1.5, 2.0)
     with pytest.raises(KeyboardInterrupt):
-        loop.train(*load_config(None, scored), tmp_path, on_step=interrupt)
+        trainer.train(*load_config(None, scored), tmp_path, on_step=interrupt)
     with caplog.at_level("INFO", "moe_jax"):
         run("train", "--out", tmp_path)
     assert saved_steps(tmp_path / "checkpoints") == [2, 5, 6]
@@ -168,9 +170,11 @@ def test_a_step_is_launched_before_the_last_is_logged_unless_it_saves_or_is_long
     def counted(plan):
         return lambda *arguments: calls.append(0) or make_step(plan)(*arguments)
 
-    monkeypatch.setattr(loop, "make_step", counted)
-    monkeypatch.setattr(loop, "LONG_STEP_SECONDS", long)
-    loop.train(*load_config(None, options), tmp_path, on_step=lambda line: seen.append(len(calls)))
+    monkeypatch.setattr(trainer, "make_step", counted)
+    monkeypatch.setattr(trainer, "LONG_STEP_SECONDS", long)
+    trainer.train(
+        *load_config(None, options), tmp_path, on_step=lambda line: seen.append(len(calls))
+    )
     assert seen == launched
     assert_same_run(tmp_path, unbroken)
 
@@ -182,7 +186,7 @@ def test_a_batch_is_read_while_the_step_before_it_runs():
         assert done == 2 or was_read[done + 2].wait(60)
         return state + batch, {"sum": np.array(state + batch)}
 
-    with Launcher(0, run_step, lambda n: was_read[n].set() or 10**n, range(1, 4)) as launcher:
+    with AsyncSteps(0, run_step, lambda n: was_read[n].set() or 10**n, range(1, 4)) as launcher:
         running = [launcher.launch(step) for step in (1, 2, 3)]
     assert [step.result().metrics["sum"] for step in running] == [10, 110, 1110]
     assert not was_read[4].is_set()
@@ -221,11 +225,11 @@ def test_another_seed_inside_an_epoch_gives_other_batches_of_the_unseen_rows(
             rows.extend(map(bytes, (batch := read_rows(slice(None))).tokens))
             return batch
 
-        monkeypatch.setattr(loop, "global_batch", read)
+        monkeypatch.setattr(trainer, "global_batch", read)
         run("train", *arguments, "--out", tmp_path / "run")
         return rows
 
-    monkeypatch.setattr(loop, "make_step", lambda plan: make_step(CONFIG.train))
+    monkeypatch.setattr(trainer, "make_step", lambda plan: make_step(CONFIG.train))
     (tmp_path / "text.txt").write_text("".join(f"{i:04}" for i in range(6 * 4 * 6)))  # Six steps.
     first = rows_read(*options, f"data.path={tmp_path / 'text.txt'}", "train.checkpoint_every=3")
     shutil.rmtree(tmp_path / "run" / "checkpoints" / "6")

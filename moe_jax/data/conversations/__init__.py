@@ -1,0 +1,1 @@
+"""Chat data for SFT: a chat `template` renders a conversation as `samples` with loss masks."""

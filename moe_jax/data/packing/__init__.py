@@ -1,0 +1,1 @@
+"""From a tokenized `corpus` to its `held_out` split and batches of packed `sequences`."""

@@ -1,0 +1,1 @@
+"""The `tokenizer`, and how to `write` a tokenized corpus into its `storage`."""

@@ -1,0 +1,1 @@
+"""A run's metrics, as JSON Lines and for TensorBoard, and its throughput and MFU."""

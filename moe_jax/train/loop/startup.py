@@ -1,0 +1,104 @@
+"""Makes a run's folder ready for its next step: new, or checked against what it holds."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+
+import jax
+
+from moe_jax.data.packing.corpus import Corpus
+from moe_jax.data.summary import summarize
+from moe_jax.data.tokenizing.storage import map_corpus, require_for_model, verified_record
+from moe_jax.data.tokenizing.tokenizer import Tokenizer
+from moe_jax.errors import InputError, require
+from moe_jax.hf.fit import fitting_settings
+from moe_jax.train.config import RunConfig
+from moe_jax.train.hosts import is_leader, together, warn_of_idle_devices
+from moe_jax.train.models import require_runnable
+from moe_jax.train.run_folder import RunFolder, writing_to
+from moe_jax.train.run_folder.checkpoints import Checkpoints, latest_step
+from moe_jax.train.run_folder.corpus import find_or_write, install, locate, require_room
+from moe_jax.train.run_folder.resume import require_same_corpus, require_same_run, require_shared
+
+
+@contextlib.contextmanager
+def open_run(
+    config: RunConfig, tokenizer: Tokenizer, folder: RunFolder, retune: bool
+) -> Iterator[tuple[Corpus, Checkpoints]]:
+    """The leader alone locks the folder and tokenizes. All map its tokens."""
+    with contextlib.ExitStack() as stack:
+        with together():
+            require_runnable(config, training=True)
+            if is_leader():
+                stack.enter_context(folder.locked())
+                with writing_to(folder.path):
+                    _claim(folder, config, tokenizer, retune)
+                warn_of_idle_devices(config)
+                _warn_if_no_family_fits(config, folder)
+        with together():
+            if jax.process_count() > 1:
+                require_shared(folder, config)
+            place, record = locate(folder)
+            if place != folder.corpus and not is_leader():  # This host may have a copy of its own.
+                verified_record(place)
+            corpus = map_corpus(place, record)
+        keep = config.train.keep_checkpoints
+        yield corpus, Checkpoints(folder.checkpoints, config.model, keep=keep)
+
+
+def stored_corpus(folder: RunFolder) -> Corpus:
+    """What the run trains on, with its held-out split."""
+    return map_corpus(*locate(folder))
+
+
+def describe_data(folder: RunFolder, config: RunConfig) -> str:
+    """The summary of `moe-jax data`, for a run that is open."""
+    (place, record), plan = locate(folder), config.train
+    rows = plan.steps * plan.batch_size
+    return summarize(map_corpus(place, record), record, config.data, plan.seq_len, rows)
+
+
+def _claim(folder: RunFolder, config: RunConfig, tokenizer: Tokenizer, retune: bool) -> None:
+    """Changes nothing that the folder holds until all is known to fit."""
+    if folder.record.exists():
+        folder.config()  # A folder of another format is refused before Orbax tidies it.
+    if done := latest_step(folder.checkpoints):
+        require_same_run(folder, config, retune)
+        steps = config.train.steps
+        require(done <= steps, f"{folder.path} is at step {done}, past train.steps={steps}")
+
+    draft = folder.path / ".corpus.partial"
+    try:
+        place, record = find_or_write(folder, config.data, tokenizer, draft, bool(done))
+        require_for_model(place, record, tokenizer, config.model.vocab_size)
+        if done:
+            require_same_corpus(folder, record.fingerprint)
+        else:
+            map_corpus(place, record).require_trainable(config.data, config.train.seq_len)
+        if place == draft:
+            require_room(folder)
+        folder.write_record(config, tokenizer.stopping_at(record.stop_tokens), record.fingerprint)
+        if place == draft:
+            install(draft, folder)
+        if not done:
+            _remove_frozen_weights(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _remove_frozen_weights(folder: RunFolder) -> None:
+    """Those of an earlier start, which may be another model's. Other files are the user's."""
+    saved = folder.base / "0"
+    if (saved / "_CHECKPOINT_METADATA").exists():
+        shutil.rmtree(saved)
+    for unfinished in folder.base.glob("0.orbax-checkpoint-tmp*"):
+        shutil.rmtree(unfinished)
+
+
+def _warn_if_no_family_fits(config: RunConfig, folder: RunFolder) -> None:
+    """At the export, it would be too late to change the model."""
+    try:
+        fitting_settings(config.model, folder.pretrained_settings() or {})
+    except InputError as error:
+        logging.getLogger(__name__).warning("This run cannot be exported: %s", error)

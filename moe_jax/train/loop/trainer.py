@@ -1,0 +1,197 @@
+"""A training run, from its first step or its latest checkpoint to its last."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+
+import jax
+from flax import nnx
+
+from moe_jax.data.packing.corpus import Batch, Corpus
+from moe_jax.data.tokenizing.tokenizer import Tokenizer
+from moe_jax.errors import InputError
+from moe_jax.hf.unused import keep_unused
+from moe_jax.models.decoder import Decoder
+from moe_jax.train.config import RunConfig, TrainConfig
+from moe_jax.train.evaluation import evaluate
+from moe_jax.train.hosts import global_batch, is_leader, together
+from moe_jax.train.logs.jsonl import Line, Logs
+from moe_jax.train.logs.throughput import Profiler, ThroughputMeter
+from moe_jax.train.loop.async_steps import AsyncSteps, FinishedStep
+from moe_jax.train.loop.diagnosis import diagnose, diagnose_weights
+from moe_jax.train.loop.signals import Stopped, StopRequests
+from moe_jax.train.loop.startup import open_run
+from moe_jax.train.models import first_model, trained_model
+from moe_jax.train.run_folder import RunFolder
+from moe_jax.train.run_folder.checkpoints import Checkpoints
+from moe_jax.train.step import TrainState, abstract_state, initial_state, make_step
+from moe_jax.train.untrained_tokens import train_rows, untrained_tokens
+
+LONG_STEP_SECONDS = 5.0
+"""After so long a step none is launched ahead: that would gain nothing, and delay a stop."""
+ADVICE = (
+    "To go on from the last checkpoint, add --retune with a lower train.learning_rate, "
+    "or with another train.seed for other batches."
+)
+
+
+def train(
+    config: RunConfig,
+    tokenizer: Tokenizer,
+    out: Path,
+    *,
+    retune: bool = False,
+    profile_steps: int = 0,
+    on_start: Callable[[Decoder, int], None] = lambda model, steps_done: None,
+    on_step: Callable[[Line], None] = lambda figures: None,
+) -> Decoder:
+    """Trains into the folder `out`, resuming if it holds a checkpoint of the same run.
+
+    Every process calls it, under `on_mesh(config)`. After SIGTERM or Ctrl-C it saves, and
+    raises `Stopped`.
+
+    Args:
+        retune: resume although the optimizer's settings or the seed have changed.
+        profile_steps: how many steps to trace, after the one that compiles.
+    """
+    plan, folder = config.train, RunFolder(out)
+    with contextlib.ExitStack() as stack:
+        corpus, checkpoints = stack.enter_context(open_run(config, tokenizer, folder, retune))
+        training, held_out = corpus.split(config.data)
+        done = checkpoints.latest_step or 0
+        steps, shape = range(done + 1, plan.steps + 1), (plan.batch_size, plan.seq_len)
+        (_, seed), *reseeds = folder.seeds()
+
+        def read_batch(step: int) -> Batch:
+            rows = partial(training.shuffled_batch, step - 1, *shape, seed, reseeds=tuple(reseeds))
+            return global_batch(rows, shape)
+
+        state = _start(config, folder, corpus, checkpoints)
+        launcher = stack.enter_context(AsyncSteps(state, make_step(plan), read_batch, steps))
+        with together():
+            logs = stack.enter_context(Logs(folder, plan, done)) if is_leader() else None
+        meter = ThroughputMeter(config, launcher.state.model, jax.devices()[0].device_kind)
+        profiled = (steps[1:] or steps)[:profile_steps]
+        profiler = stack.enter_context(Profiler(folder.profile, profiled))
+        stop = stack.enter_context(StopRequests())
+        on_start(launcher.state.model, done)
+
+        def launch(step: int) -> Future[FinishedStep]:
+            with profiler.launching(step):
+                return launcher.launch(step)
+
+        ahead, seconds, skipped_in_a_row, owes_checkpoint = None, 0.0, 0, False
+        for step in steps:
+            running = ahead or launch(step)
+            evaluates = held_out is not None and _is_due(step, plan.eval_every, plan)
+            owes_checkpoint |= _is_due(step, plan.checkpoint_every, plan)
+            # The next step uses up this one's state, so it waits wherever that may be needed.
+            pauses = (
+                stop.pause_wanted(seconds > LONG_STEP_SECONDS or bool(logs and logs.failure))
+                or evaluates
+                or owes_checkpoint
+                or skipped_in_a_row >= plan.max_skipped_steps
+                or profiler.switches_after(step)
+            )
+            ahead = None if pauses else launch(step + 1)
+
+            batch, metrics, seconds = running.result()
+            profiler.finished(step)
+            timing = meter.read(seconds, compiled=step == steps[0])
+            skipped_in_a_row = skipped_in_a_row + 1 if metrics["skipped"] else 0
+            if held_out is not None and evaluates:
+                batches = held_out.batches_in_order(plan.micro_batch_size, plan.seq_len)
+                metrics |= evaluate(launcher.state.model, batches).metrics()
+            counts = metrics.pop("counts", [])
+            if logs is not None:
+                logs.write(step, metrics, counts, timing)
+
+            saves = False
+            if pauses:
+                owes_checkpoint |= bool(stop.signal_number())
+                # While steps are being skipped the weights are suspect, and replace no checkpoint.
+                saves = owes_checkpoint and (not skipped_in_a_row or step == plan.steps)
+                with together():  # The log goes first, so that a checkpoint never lacks its lines.
+                    if logs is not None:
+                        logs.check(sync=saves)
+            if skipped_in_a_row:
+                _warn_or_give_up(launcher.state.model, batch, step, metrics, skipped_in_a_row, plan)
+            if not math.isfinite(metrics.get("eval_loss", 0)):
+                raise _diverged(launcher.state.model, step)
+            if saves:
+                _save(launcher.state, step, checkpoints, logs, plan)
+                owes_checkpoint = False
+            on_step({"step": step} | metrics | timing)
+            if saves and step < plan.steps and (number := stop.signal_number()):
+                raise Stopped(step, number)
+    return launcher.state.model
+
+
+def _start(
+    config: RunConfig, folder: RunFolder, corpus: Corpus, checkpoints: Checkpoints
+) -> TrainState:
+    if checkpoints.latest_step:
+        model = trained_model(folder, config)
+        like = abstract_state(model, config.train).optimizer
+        return TrainState(model, checkpoints.restore("optimizer", like))
+    model = first_model(config)
+    marks = (*corpus.added_tokens, *corpus.stop_tokens)
+    rows = untrained_tokens(model, marks) if config.train.lora else []
+    train_rows(model, rows)
+    with together():
+        if config.pretrained and is_leader():
+            folder.record_trained_rows(rows)
+            keep_unused(config.pretrained, config.revision, config.model, folder.unused)
+    state = initial_state(model, config.train)
+    if config.train.lora:  # Stored once, so that each checkpoint needs only the adapters.
+        frozen = nnx.state(state.model, nnx.Not(nnx.LoRAParam))
+        Checkpoints(folder.base, config.model, keep=1).save(0, model=frozen)
+    return state
+
+
+def _save(
+    state: TrainState, step: int, checkpoints: Checkpoints, logs: Logs | None, plan: TrainConfig
+) -> None:
+    changing = nnx.state(state.model, nnx.LoRAParam) if plan.lora else state.model
+    checkpoints.save(step, model=changing, optimizer=state.optimizer)
+    with together():
+        if logs is not None:
+            checkpoints.remove_old(logs.held_out_losses)
+    if logs and step == plan.steps:
+        best = checkpoints.best_step(logs.held_out_losses)
+        if best not in (None, step):
+            logging.getLogger(__name__).info(
+                "The checkpoint with the lowest held-out loss is %s", checkpoints.folder / str(best)
+            )
+
+
+def _is_due(step: int, every: int, plan: TrainConfig) -> bool:
+    return step == plan.steps or (every > 0 and step % every == 0)
+
+
+def _warn_or_give_up(
+    model: Decoder, batch: Batch, step: int, metrics: Line, in_a_row: int, plan: TrainConfig
+) -> None:
+    # At the end no later step can show that the weights are sound, so only a lone one passes.
+    allowed = plan.max_skipped_steps if step < plan.steps else min(plan.max_skipped_steps, 1)
+    if in_a_row <= allowed and in_a_row < plan.steps:
+        if is_leader():
+            logging.getLogger(__name__).warning("Step %d was not finite, and was skipped", step)
+        return
+    which = f"steps {step - in_a_row + 1} to {step} were" if in_a_row > 1 else f"step {step} was"
+    findings = "".join(f"\n  - {line}" for line in diagnose(model, batch, step, metrics, plan))
+    raise InputError(
+        f"{which} not finite, and changed neither the weights nor a checkpoint. "
+        f"At step {step}:{findings}\n{ADVICE}"
+    )
+
+
+def _diverged(model: Decoder, step: int) -> InputError:
+    return InputError(
+        f"the held-out loss after step {step} is not finite, so that step was not saved: "
+        f"{diagnose_weights(model)}\n{ADVICE}"
+    )
