@@ -1,0 +1,93 @@
+"""How much of a write is left at each later token of its chunk.
+
+Each factor is the exponential of a sum over just the tokens in between. So none is above 1, and
+a strong decay or a reset costs the other tokens no precision, as a difference of sums would.
+
+In the shapes, `i` and `j` are a chunk's tokens, `k` and `v` the channels of keys and values, and
+`g`, the last axis of `heads`, the value heads that share a key head.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+exactly = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+_dots = partial(jnp.einsum, "...ik,...jk->...ij")
+
+
+def halvings(size: int) -> Float[np.ndarray, "levels size size"]:
+    """Each pair j < i is in one mask: the l-th if it spans the middle of a run of 2^(l+1)."""
+    i, j = np.indices((size, size))
+    levels = np.arange(size.bit_length() - 1)[:, None, None]
+    return (((i ^ j) >> levels == 1) & (j < i)).astype(np.float32)
+
+
+class HeadDecay(NamedTuple):
+    """One decay for a head. It commutes with the matmuls, so a group of heads shares those."""
+
+    since_start: Float[Array, "*heads i 1"]
+    between: Float[Array, "*heads i j"]
+
+    @classmethod
+    def of(cls, log_decay: Float[Array, "*heads i 1"]) -> "HeadDecay":
+        up_to = np.tri(log_decay.shape[-2], dtype=np.float32)
+        terms = up_to * log_decay.mT
+        between = up_to * jnp.exp(exactly(terms, np.tril(up_to, -1)))
+        return cls(jnp.exp(terms.sum(-1, keepdims=True)), between)
+
+    def scores(self, queries: Array, keys: Array) -> Float[Array, "*heads i j"]:
+        return _dots(queries, keys) * self.between
+
+    def read(self, queries: Array, state: Array) -> Float[Array, "*heads i v"]:
+        return jnp.einsum("...ik,...gkv->...giv", queries.squeeze(-3), state) * self.since_start
+
+    def write(self, keys: Array, values: Array, state: Array) -> Array:
+        left = values * self.between[..., -1, :, None]
+        return state * self.since_start[..., -1:, :] + jnp.einsum(
+            "...jk,...gjv->...gkv", keys.squeeze(-3), left
+        )
+
+
+class ChannelDecay(NamedTuple):
+    """One decay for each channel of the keys, which must go into the matmuls' operands.
+
+    A pair's decay is split at a token between the two: the middle of their level of `halvings`.
+    """
+
+    since_start: Float[Array, "*heads i k"]
+    until_end: Float[Array, "*heads j k"]
+    from_middle: list[Float[Array, "*heads i k"]]
+    """By level. As an axis it would need sums along it, which are slow on a CPU."""
+
+    @classmethod
+    def of(cls, log_decay: Float[Array, "*heads i k"]) -> "ChannelDecay":
+        size = log_decay.shape[-2]
+        i, t = np.indices((size, size))
+        halves = (2**level for level in range(len(halvings(size))))
+        middles = (i - i % (2 * half) + half for half in halves)
+
+        def decay_over(terms: np.ndarray) -> Array:
+            # With the heads as the matmul's batch, the decays are not transposed.
+            terms = jnp.broadcast_to(terms.astype(np.float32), (*log_decay.shape[:-1], size))
+            return jnp.exp(exactly(terms, log_decay))
+
+        from_middle = [decay_over((t <= i) ^ (t < middle)) for middle in middles]
+        return cls(decay_over(t <= i), decay_over(t > i), from_middle)
+
+    def scores(self, queries: Array, keys: Array) -> Float[Array, "*heads i j"]:
+        size = keys.shape[-2]
+        scores = np.eye(size, dtype=np.float32) * _dots(queries, keys)
+        for pairs, decay in zip(halvings(size), self.from_middle, strict=True):
+            scores += pairs * _dots(queries * decay, keys * decay)
+        return scores
+
+    def read(self, queries: Array, state: Array) -> Float[Array, "*heads i v"]:
+        return (queries * self.since_start) @ state
+
+    def write(self, keys: Array, values: Array, state: Array) -> Array:
+        kept = state * self.since_start[..., -1, :, None]
+        return kept + jnp.einsum("...jk,...jv->...kv", keys * self.until_end, values)
