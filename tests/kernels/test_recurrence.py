@@ -126,6 +126,36 @@ def test_pieces_pass_only_states(kind, zigzag):
     assert gathers(24) == gathers(48) != []
 
 
+def test_the_fused_tpu_kernel_agrees_interpreted_and_lowers(monkeypatch):
+    pytest.importorskip("tokamax")
+    *vectors, log_decay, beta = operands("gated_deltanet", 70, batch=1)
+    tokens = *(x.astype(jnp.bfloat16) for x in vectors), log_decay, beta
+    arguments, options = (tokens, normal(9, 1, 4, 5, 3)), masks(70, batch=1)
+
+    def run(implementation, tokens, state):
+        results = linear_recurrence(*tokens, state=state, **options, implementation=implementation)
+        return jnp.concatenate([x.ravel() for x in results])
+
+    device = jax.sharding.AbstractDevice(device_kind="TPU v6 lite", num_cores=1, platform="tpu")
+    auto = (jax.sharding.AxisType.Auto,)
+    mesh = jax.sharding.AbstractMesh((1,), ("data",), auto, abstract_device=device)
+
+    @jax.jit
+    def interpreted(arguments):
+        with jax.sharding.use_abstract_mesh(mesh):
+            return value_and_grads(partial(run, "tpu"), *arguments)
+
+    expected = value_and_grads(partial(run, "reference"), *arguments)
+    assert_close(interpreted(arguments), expected, 2e-2)
+    jax.clear_caches()
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")  # On a CPU it interprets.
+    with jax.sharding.use_abstract_mesh(mesh):
+        rows = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}
+        sharded = jax.shard_map(partial(run, "tpu"), **rows)
+        step = jax.jit(jax.grad(lambda *x: sharded(*x).sum())).trace(*arguments)
+        assert step.lower(lowering_platforms=("tpu",)).as_text().count("tpu_custom_call") >= 2
+
+
 def test_memory_is_linear_in_the_length():
     def loss(*tokens):
         return (linear_recurrence(*tokens)[0] ** 2).sum()

@@ -1,5 +1,8 @@
 """The public function."""
 
+import re
+from importlib.util import find_spec
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -7,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from moe_jax.errors import require, require_shape
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.common import Implementation, check_implementation
+from moe_jax.kernels.devices import current_device
 from moe_jax.kernels.recurrence import chunked, reference
 from moe_jax.kernels.recurrence.reference import State, Tokens
 from moe_jax.manual_axes import vary_together
@@ -88,10 +92,22 @@ def state_shape(tokens: Tokens) -> tuple[int, ...]:
 def recur(
     tokens: Tokens, state: State | None, implementation: Implementation | None
 ) -> tuple[Array, State]:
-    """There is no fused kernel, so the name of another operation's means the chunked form."""
+    """A model names one implementation for all its operations, so any other means the chunks."""
     check_implementation(implementation)
     state = jnp.zeros(state_shape(tokens)) if state is None else state
     tokens, state = vary_together((tokens, state.astype(jnp.float32)))
     # A token's bits must not depend on where its chunk starts, nor on whether it is decoded.
-    by_token = implementation == "reference" or is_batch_invariant() or tokens.keys.shape[1] == 1
-    return (reference if by_token else chunked).recur(tokens, state)
+    if implementation == "reference" or is_batch_invariant() or tokens.keys.shape[1] == 1:
+        return reference.recur(tokens, state)
+    if implementation == "tpu" and _has_fused_kernel(tokens):
+        from moe_jax.kernels.recurrence import tokamax  # Pallas takes a while to load.
+
+        return tokamax.recur(tokens, state)
+    return chunked.recur(tokens, state)
+
+
+def _has_fused_kernel(tokens: Tokens) -> bool:
+    is_gated_delta = tokens.beta is not None and tokens.log_decay.shape[3] == 1
+    fits = tokens.values.dtype == jnp.bfloat16 and tokens.keys.shape[3] <= 256
+    is_recent = re.match(r"TPU ?v?[6-9]", current_device().device_kind)
+    return bool(is_gated_delta and fits and is_recent and find_spec("tokamax"))
