@@ -31,19 +31,21 @@ def export_command(
     """Write a Hugging Face checkpoint, with any adapters merged."""
     from moe_jax.cli.source import open_model
     from moe_jax.errors import require_choice
+    from moe_jax.hf.files import read_json
     from moe_jax.hf.save import save_pretrained
     from moe_jax.hf.writing import require_free
 
     require_choice("--dtype", dtype, (None, "float32", "bfloat16", "float16"))
-    require_free(out, overwrite)
     with open_model(*split_arguments(arguments), simulate) as source:
-        origin = _origin(source)  # Refuses before the weights are read.
+        origin = _origin(source)  # Both refuse before the weights are read.
+        require_free(out, overwrite, origin.other_files)
         model = source.load()
         if model.origin and not source.run:
             origin = dataclasses.replace(model.origin, settings=origin.settings, files=origin.files)
         model.origin = origin
         save_pretrained(model, out, dtype=dtype, overwrite=overwrite)
-    typer.echo(escaped(f"Wrote a {origin.settings['model_type']} checkpoint to {out}."))
+    written = read_json(out / "config.json")["model_type"]
+    typer.echo(escaped(f"Wrote a {written} checkpoint to {out}."))
 
 
 def _origin(source: "ModelSource") -> "Origin":
@@ -51,20 +53,21 @@ def _origin(source: "ModelSource") -> "Origin":
     from moe_jax.hf.fit import fitting_settings
     from moe_jax.hf.origin import Origin
     from moe_jax.hf.settings import pretrained_settings
-    from moe_jax.hf.unused import kept_unused
+    from moe_jax.hf.unused import kept_unused, other_files
 
     config, tokenizer, run = source.config, source.tokenizer, source.run
     files, pretrained, revision = tokenizer.exported_files(), config.pretrained, config.revision
     if pretrained and not run:
         known = pretrained_settings(pretrained, revision)
-        return Origin(fitting_settings(config.model, known), files)
+        others = other_files(pretrained, revision, known)
+        return Origin(fitting_settings(config.model, known), files, other_files=others)
 
-    known, unused = {}, {}
+    kept = Origin({}, {})
     if pretrained and run:
         known = run.pretrained_settings()
-        unused = kept_unused(pretrained, revision, config.model, run.unused, known)
+        kept = kept_unused(pretrained, revision, config.model, run.unused, known)
     trained = run.config() if run else config
-    settings = fitting_settings(config.model, known, positions=trained.train.seq_len)
+    settings = fitting_settings(config.model, kept.settings, positions=trained.train.seq_len)
     # A tokenizer's class may add an end token of its own, for which the model has no row.
     stops = [token for token in tokenizer.stop_tokens if token < config.model.vocab_size]
-    return Origin(settings, files, unused=unused).stopping_at(stops)
+    return dataclasses.replace(kept, settings=settings, files=files).stopping_at(stops)

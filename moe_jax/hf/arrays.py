@@ -32,7 +32,7 @@ def read_array(
         if np.issubdtype(dtype, np.integer) and router:
             require_ids(f"tensor {name}", tensor, router.total_experts)
         else:
-            require(tensor.dtype.kind not in "iu", f"tensor {name} holds integers")
+            require(tensor.dtype.kind not in "iub", f"tensor {name} holds integers")
         return tensor
 
     read_layer = partial(_read_layer, leaf.shape, dtype, leaf.of_layer(sharding), read_tensor)
@@ -71,7 +71,7 @@ def _read_layer(
         if source.is_per_expert:
             places = [(i[1:], block[i[0].index(expert)]) for i, block in places if expert in i[0]]
         if places:
-            tensor = source.orient(read_tensor(name), shape)
+            tensor = source.view(read_tensor(name), shape).reshape(shape[source.is_per_expert :])
             for index, place in places:
                 copy_finite(name, tensor[tuple(slice(x.start, x.stop) for x in index)], place)
 

@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict
 from moe_jax.errors import InputError
 from moe_jax.hf.families import FAMILIES, family_of, model_type_of
 from moe_jax.hf.families.common import Settings, write_decoder
+from moe_jax.hf.multimodal import WHOLE
 from moe_jax.layers.compressed import CompressedAttentionConfig
 from moe_jax.models.config import LayerSpec, ModelConfig
 from moe_jax.routing import RouterConfig
@@ -69,7 +70,7 @@ def _candidates(config: ModelConfig, known: Settings) -> Iterator[dict[str, Any]
         rope = {key: new[key] for key in ROPE_KEYS if key in new}
         yield {key: value for key, value in patched.items() if key not in ROPE_KEYS} | rope
     kept = {key: known.get(key) for key in TOKEN_IDS}  # Null, or transformers takes its own.
-    kept |= {key: value for key, value in known.items() if key.startswith(DRAFT_KEYS)}
+    kept |= {key: value for key, value in known.items() if key.startswith((*DRAFT_KEYS, WHOLE))}
     for name in possible:
         yield written(name, config) | kept
 

@@ -1,6 +1,6 @@
 """`load_pretrained`: checks every tensor's name and shape, then reads them."""
 
-import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,14 +12,15 @@ from jax.typing import DTypeLike
 from moe_jax.errors import require
 from moe_jax.hf.arrays import read_array
 from moe_jax.hf.families import family_of
-from moe_jax.hf.families.common import Family, Settings
+from moe_jax.hf.families.common import Settings
 from moe_jax.hf.files import Location, resolve_revision
+from moe_jax.hf.multimodal import find_prefix
 from moe_jax.hf.origin import TOKENIZER_FILES, Origin, read_files
 from moe_jax.hf.quantized import Tensor, pair_with_scales, scale_blocks
 from moe_jax.hf.settings import pretrained_settings, read_config
 from moe_jax.hf.sources import Source, first_present
 from moe_jax.hf.tensors import StoredTensor, list_tensors
-from moe_jax.hf.unused import carried, draft_names
+from moe_jax.hf.unused import announce, carried, is_unused, other_files
 from moe_jax.kernels.common import Implementation
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
@@ -54,7 +55,9 @@ def load_pretrained(
     read_config(source, settings)  # Refuses before the weights are downloaded.
     files, stored = read_files(source, TOKENIZER_FILES, revision), list_tensors(source, revision)
     family, config = family_of(settings), config or read_config(source, settings, stored)
-    tensors, unused = _split_off_drafts(stored, settings, config)
+    prefix, others = find_prefix(stored), other_files(source, revision, settings)
+    spellings = family.sources(config, prefix)
+    tensors, unused = _split_off_unused(stored, settings, is_unused(settings, config, prefix))
     dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
     options: dict[str, Any] = {"implementation": implementation, "remat": remat, "axes": axes}
     options |= {"dtype": dtype, "param_dtype": dtype if param_dtype is None else param_dtype}
@@ -62,11 +65,11 @@ def load_pretrained(
     graph, state = nnx.split(jax.eval_shape(lambda: Decoder(config, **options, rngs=nnx.Rngs(0))))
 
     def sources_of(leaf: Named) -> list[Source]:
-        return [first_present(family.sources(name), leaf.shape, tensors) for name in leaf.names]
+        return [first_present(spellings(name), leaf.shape, tensors) for name in leaf.names]
 
     plan = [(leaf, sources_of(leaf)) for leaf in named_leaves(state, config)]
     if config.tie_embeddings:
-        _drop_tied_head(family, tensors)
+        _drop_tied_head(spellings, tensors)
     _check_tensors(source, plan, tensors)
     shardings = jax.tree.leaves(weight_shardings(state, axes))
     arrays = [
@@ -75,30 +78,28 @@ def load_pretrained(
     ]
     model = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), arrays))
     model.eval()
-    model.origin = Origin(settings, files, dtypes, unused)
+    model.origin = Origin(settings, files, dtypes, unused, prefix, others)
     return model
 
 
-def _split_off_drafts(
-    stored: dict[str, StoredTensor], settings: Settings, config: ModelConfig
+def _split_off_unused(
+    stored: dict[str, StoredTensor], settings: Settings, is_unused: Callable[[str], bool]
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The model's tensors, and the draft modules'. As in transformers, RoPE tables are neither."""
-    is_draft = draft_names(settings, config).match
-    stored = {name: x for name, x in stored.items() if not name.endswith("rotary_emb.inv_freq")}
-    own = {name: tensor for name, tensor in stored.items() if not is_draft(name)}
-    drafts = {name: tensor for name, tensor in stored.items() if name not in own}
-    if prefixes := sorted({f"{found[0]}*" for found in map(is_draft, drafts) if found}):
-        logging.getLogger(__name__).warning(
-            "The draft layers %s change no logit and are not trained; an export keeps them",
-            ", ".join(prefixes),
-        )
-    return pair_with_scales(own, scale_blocks(settings)), carried(drafts, settings)
+    """The model's tensors, and the others. As in transformers, its RoPE tables are neither."""
+    unused = {name: tensor for name, tensor in stored.items() if is_unused(name)}
+    own = {
+        name: tensor
+        for name, tensor in stored.items()
+        if name not in unused and not name.endswith("rotary_emb.inv_freq")
+    }
+    announce(unused)
+    return pair_with_scales(own, scale_blocks(settings)), carried(unused, settings)
 
 
-def _drop_tied_head(family: Family, tensors: dict[str, Tensor]) -> None:
+def _drop_tied_head(spellings: Callable[[str], list[Source]], tensors: dict[str, Tensor]) -> None:
     """Some checkpoints store a tied head as a second copy of the embedding."""
     head, embedding = (
-        first_present(family.sources(name), (), tensors).name for name in ("head", "embedding")
+        first_present(spellings(name), (), tensors).name for name in ("head", "embedding")
     )
     if head in tensors and embedding in tensors:
         require(

@@ -44,7 +44,11 @@ class Origin:
     dtypes: Mapping[str, str | None] = dataclasses.field(repr=False, default_factory=dict)
     """Each tensor's name in the checkpoint, with its dtype unless it was quantised."""
     unused: dict[str, Tensor] = dataclasses.field(repr=False, default_factory=dict)
-    """The tensors of draft modules."""
+    """The tensors of draft modules, and of the rest of a multimodal model."""
+    prefix: str = ""
+    """Of the text model's tensors, in a multimodal checkpoint."""
+    other_files: Files = dataclasses.field(repr=False, default_factory=dict)
+    """Of a multimodal checkpoint. `files` are the tokenizer's."""
 
     def stopping_at(self, tokens: Sequence[int]) -> "Origin":
         """With these stop tokens too, in both of the files where generators look for them."""

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from moe_jax.hf import training
 from moe_jax.hf.families import family_of
 from moe_jax.hf.families.common import Family
 from moe_jax.hf.fit import fitting_settings
+from moe_jax.hf.multimodal import WHOLE, text_settings, whole_settings
 from moe_jax.hf.origin import TOKENIZER_FILES, Origin, read_files
 from moe_jax.hf.sources import Source, first_present
 from moe_jax.hf.tensors import DTYPES, copy_finite
@@ -49,9 +51,16 @@ def save_pretrained(
     """
     require_local(folder)
     folder, origin = Path(folder).expanduser().resolve(), model.origin or Origin({}, {})
-    require_free(folder, overwrite)
+    require_free(folder, overwrite, origin.other_files)
     require(dtype is None or jnp.issubdtype(dtype, jnp.floating), f"dtype {dtype} is no float")
     settings = fitting_settings(model.config, origin.settings)
+    if WHOLE in settings and family_of(settings) is not family_of(text_settings(settings[WHOLE])):
+        logging.getLogger(__name__).warning(
+            "A %s checkpoint cannot hold this %s model, so the export has the text model alone",
+            settings.pop(WHOLE).get("model_type"),
+            settings["model_type"],
+        )
+        origin = Origin(settings, origin.files)
     files = origin.files if tokenizer is None else read_files(tokenizer, TOKENIZER_FILES)
     require(tokenizer is None or files, f"{tokenizer} holds no tokenizer")
 
@@ -68,8 +77,8 @@ def save_pretrained(
         return
     with appearing_whole(folder) as draft:
         write_shards(draft, itertools.chain(tensors, _unused(origin, usual)), shard_bytes)
-        (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        for name, content in files.items():
+        (draft / "config.json").write_text(json.dumps(whole_settings(settings), indent=2) + "\n")
+        for name, content in {**origin.other_files, **files}.items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
 
@@ -119,10 +128,11 @@ def _arrays(model: Decoder, family: Family, origin: Origin) -> list[_Array]:
         ]
         if (adapter := getattr(module, slot, None))
     }
+    spellings = family.sources(model.config, origin.prefix)
     arrays = [
         _Array(
             name,
-            first_present(family.sources(name), leaf.shape, origin.dtypes),
+            first_present(spellings(name), leaf.shape, origin.dtypes),
             leaf.shape,
             leaf.leaf,
             layer if leaf.stacked else None,
@@ -131,11 +141,11 @@ def _arrays(model: Decoder, family: Family, origin: Origin) -> list[_Array]:
         for leaf in named_leaves(nnx.state(model, nnx.Not(nnx.LoRAParam)), model.config)
         for layer, name in enumerate(leaf.names)
     ]
-    head = first_present(family.sources("head"), (), origin.dtypes)
+    head = first_present(spellings("head"), (), origin.dtypes)
     if model.head is None and (head.name in origin.dtypes or not family.servers_tie_head):
         embedding = next(array for array in arrays if array.name == "embedding")
         arrays.append(embedding._replace(name="head", source=head))
-    return sorted(arrays, key=lambda array: array.source.name)  # Halves of a tensor meet.
+    return sorted(arrays, key=lambda array: array.source.name)  # The parts of a tensor meet.
 
 
 def _dtypes(arrays: list[_Array], origin: Origin, wanted: DTypeLike | None) -> dict[str, Any]:
@@ -165,7 +175,7 @@ def _dtypes(arrays: list[_Array], origin: Origin, wanted: DTypeLike | None) -> d
 
 
 def _tensors(arrays: list[_Array], dtypes: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-    halves: dict[str, np.ndarray] = {}
+    unfinished: dict[str, tuple[np.ndarray, int]] = {}  # With the number of parts that they lack.
     for array in arrays:
         value, source = array.value(), array.source
         on_host = np.asarray(
@@ -174,14 +184,17 @@ def _tensors(arrays: list[_Array], dtypes: dict[str, Any]) -> Iterator[tuple[str
             else multihost_utils.process_allgather(value, tiled=True)
         )
         for expert, (name, shape) in enumerate(source.tensors(array.shape).items()):
-            is_finished = not source.is_half or name in halves
-            tensor = halves.pop(name) if name in halves else np.empty(shape, dtypes[array.name])
+            if name not in unfinished:
+                unfinished[name] = np.empty(shape, dtypes[array.name]), len(source.part.sizes)
+            tensor, lacking = unfinished.pop(name)
             values = on_host[expert] if source.is_per_expert else on_host
-            copy_finite(name, values, source.orient(tensor, array.shape))
-            if is_finished:
-                yield name, tensor
+            place = source.view(tensor, array.shape)
+            copy_finite(name, values.reshape(place.shape), place)
+            if lacking > 1:
+                unfinished[name] = tensor, lacking - 1
             else:
-                halves[name] = tensor
+                yield name, tensor
+    require(not unfinished, f"the model has only a part of the tensors {', '.join(unfinished)}")
 
 
 def _unused(origin: Origin, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:

@@ -7,6 +7,7 @@ from moe_jax.errors import InputError, require
 from moe_jax.hf.families import family_of
 from moe_jax.hf.families.common import Settings
 from moe_jax.hf.files import Location, fetch, read_json, resolve_revision
+from moe_jax.hf.multimodal import text_settings
 from moe_jax.hf.quantized import scale_blocks
 from moe_jax.hf.tensors import tensor_names
 from moe_jax.hf.training import with_training_settings
@@ -14,7 +15,7 @@ from moe_jax.models.config import ModelConfig
 
 COUNTS = (
     *("num_hidden_layers", "num_nextn_predict_layers"),
-    *("num_experts", "num_local_experts", "n_routed_experts"),
+    *("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
 )
 LARGEST_COUNT = 2**16
 """Each layer and expert is listed by name, so an absurd count would fill the memory."""
@@ -34,10 +35,10 @@ def pretrained_config(source: Location, revision: str | None = None) -> ModelCon
 
 
 def pretrained_settings(source: Location, revision: str | None = None) -> dict[str, Any]:
-    """A checkpoint's config.json."""
+    """A checkpoint's config.json. Of a multimodal one, the text model's part."""
     files = fetch(source, "config.json", revision=revision)
     require(files, f"{source}/config.json: no such file")
-    return read_json(files["config.json"])
+    return text_settings(read_json(files["config.json"]))
 
 
 def read_config(

@@ -2,8 +2,22 @@
 
 import dataclasses
 from collections.abc import Container
+from typing import Literal, NamedTuple
 
 import numpy as np
+
+
+class Part(NamedTuple):
+    """One of several arrays that a checkpoint fuses along their output axis, our last."""
+
+    position: int = 0
+    sizes: tuple[int, ...] = (1,)
+    """Of all the arrays, in order. Only their proportions matter."""
+    groups: int | None = 1
+    """How often they take turns, such as once per head. None is after every output."""
+
+
+FIRST_HALF, SECOND_HALF = Part(0, (1, 1)), Part(1, (1, 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -11,43 +25,45 @@ class Source:
     """A tensor's name, in which `{expert}` stands for each expert in turn."""
 
     name: str
-    layout: str = "transposed"
-    """The "same"; its "even" or "odd" columns; or, of a matrix that torch stores as [out, in], all
-    ("transposed"), its "first_half" or "second_half" of rows, or each group's ("grouped")."""
-
-    def tensors(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The names and shapes of the tensors that make an array of this shape."""
-        names = [self.name]
-        if self.is_per_expert:
-            names, shape = [self.name.format(expert=e) for e in range(shape[0])], shape[1:]
-        if self.layout == "grouped":
-            shape = shape[0] * shape[2], shape[1]
-        else:
-            shape = *shape[:-1], *(size * (1 + self.is_half) for size in shape[-1:])
-            shape = (*shape[:-2], *shape[-2:][::-1]) if self._is_transposed else shape
-        return dict.fromkeys(names, shape)
+    layout: Literal["transposed", "same", "grouped"] = "transposed"
+    """torch stores a matrix as [out, in]. "grouped" is [groups * out, in]."""
+    part: Part = Part()  # noqa: RUF009 (immutable)
+    unit_axes: tuple[int, ...] = ()
+    """The tensor's axes of size 1 that the array lacks, as in a convolution's [out, 1, width]."""
 
     @property
     def is_per_expert(self) -> bool:
         return "{expert}" in self.name
 
-    @property
-    def is_half(self) -> bool:
-        return self.layout in ("first_half", "second_half", "even", "odd")
+    def tensors(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """The names and shapes of the tensors that hold an array of this shape."""
+        names, (position, sizes, _) = [self.name], self.part
+        if self.is_per_expert:
+            names, shape = [self.name.format(expert=e) for e in range(shape[0])], shape[1:]
+        stored = [*shape[:-1], *(size * sum(sizes) // sizes[position] for size in shape[-1:])]
+        if self.layout != "same":
+            stored[-2:] = reversed(stored[-2:])
+        if self.layout == "grouped":
+            stored[:2] = [stored[0] * stored[1]]
+        for axis in sorted(self.unit_axes):
+            stored.insert(axis, 1)
+        return dict.fromkeys(names, tuple(stored))
 
-    @property
-    def _is_transposed(self) -> bool:
-        return self.layout not in ("same", "even", "odd")
+    def view(self, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """The array's values in one of those tensors, in order, with the last axis split by group.
 
-    def orient(self, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """A view of one of those tensors, laid out as its part of an array of this shape."""
+        It shares the tensor's memory, so it serves to read and to write.
+        """
+        tensor, (position, sizes, groups) = tensor.squeeze(self.unit_axes), self.part
         if self.layout == "grouped":
             tensor = tensor.reshape(shape[0], -1, tensor.shape[-1])
-        elif self.layout in ("first_half", "second_half"):
-            tensor = np.split(tensor, 2, axis=-2)[self.layout == "second_half"]
-        elif self.layout in ("even", "odd"):
-            tensor = tensor[..., int(self.layout == "odd") :: 2]
-        return tensor.swapaxes(-1, -2) if self._is_transposed else tensor
+        if self.layout != "same" and tensor.ndim > 1:
+            tensor = tensor.swapaxes(-1, -2)
+        outputs = shape[-1] if shape else 1
+        groups = groups or outputs
+        width = outputs // groups
+        start = width * sum(sizes[:position]) // sizes[position]
+        return tensor.reshape(*tensor.shape[:-1], groups, -1)[..., start : start + width]
 
 
 def as_is(name: str) -> Source:

@@ -29,6 +29,7 @@ DTYPES: dict[str, Any] = {
     "I32": np.int32,
     "I8": np.int8,
     "U8": np.uint8,
+    "BOOL": np.bool_,
 }
 
 
@@ -52,7 +53,7 @@ class StoredTensor:
             now = self.file.stat()
             require(
                 now.st_ino != self.inode or now.st_mtime_ns == self.written,
-                f"{self.file} was rewritten since it was loaded, and its draft layers are gone; "
+                f"{self.file} was rewritten since it was loaded, and its unused tensors are gone; "
                 "to save without them, call model.origin.unused.clear()",
             )
         return np.frombuffer(self.mapped, dtype, size, self.offset).reshape(self.shape)

@@ -14,11 +14,12 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from moe_jax.errors import require
-from moe_jax.hf.origin import TOKENIZER_FILES
+from moe_jax.hf.origin import TOKENIZER_FILES, Files
 from moe_jax.hf.tensors import INDEX, SINGLE_FILE, read_index
 
 
-def require_free(folder: Path, overwrite: bool) -> None:
+def require_free(folder: Path, overwrite: bool, other_files: Files) -> None:
+    """Overwriting may remove a checkpoint, and files that the new one has byte for byte."""
     require(
         folder.resolve() != Path.cwd() and not folder.is_mount(),
         f"{folder} cannot be replaced while it is the working directory or a mount point; "
@@ -37,6 +38,8 @@ def require_free(folder: Path, overwrite: bool) -> None:
             )
     patterns = {"config.json", INDEX, *TOKENIZER_FILES, *map(glob.escape, weights)}
     ours = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    same = (file for file in held if file.name in other_files and file.is_file())
+    ours |= {file for file in same if file.read_bytes() == other_files[file.name]}
     ours |= {parent for file in ours for parent in file.parents}
     for path in sorted(folder.rglob("*")):
         require(path in ours, f"{path} is no part of a checkpoint, and overwriting would remove it")

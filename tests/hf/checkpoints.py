@@ -105,7 +105,7 @@ def v4_tensors():
 def write(folder, settings, tensors):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(settings))
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     save_file(contiguous, folder / "model.safetensors")
     return folder
 

@@ -123,10 +123,10 @@ def test_a_config_needs_no_weights(is_sharded, has_mtp, hub, tmp_path):
 def test_a_runs_copy_of_a_draft_needs_no_other_shard_and_shows_damage(hub, published, tmp_path):
     copy = tmp_path / "unused.safetensors"
     arguments = MODEL, None, pretrained_config(MODEL), copy
-    assert kept_unused(*arguments, WITH_DRAFT).keys() == DRAFT.keys()  # From the source.
+    assert kept_unused(*arguments, WITH_DRAFT).unused.keys() == DRAFT.keys()  # From the source.
     keep_unused(*arguments)
     assert "model-1.safetensors" not in hub.downloaded
-    assert {tensor.file for tensor in kept_unused(*arguments, WITH_DRAFT).values()} == {copy}
+    assert {tensor.file for tensor in kept_unused(*arguments, WITH_DRAFT).unused.values()} == {copy}
     content = copy.read_bytes()
     copy.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     with pytest.raises(mj.InputError, match=r"unused\.safetensors is damaged"):

@@ -59,7 +59,12 @@ def test_exactly_the_finite_values_are_copied(dtype):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (GRANITE_SETTINGS | {"model_type": "bert"}, "model_type must be one of"),
+        (GRANITE_SETTINGS | {"model_type": "bert"}, "model_type 'bert' is not supported"),
+        ({"model_type": "qwen3_vl_moe"}, "The nearest is 'qwen3_"),
+        (
+            {"model_type": "x", "text_config": {"model_type": "olmo"}},
+            "text_config.model_type 'olmo' is not supported. The nearest is 'olmoe'",
+        ),
         (GRANITE_SETTINGS | {"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"),
         (GRANITE_SETTINGS | {"rope_scaling": {"type": "dynamic"}}, "rope_type must be one of"),
         (

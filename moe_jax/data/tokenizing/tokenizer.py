@@ -18,6 +18,7 @@ from moe_jax.data.files.records import Conversation
 from moe_jax.errors import require
 from moe_jax.hf.auto_tokenizer import agree, auto_tokenizer
 from moe_jax.hf.files import parse_json
+from moe_jax.hf.multimodal import text_settings
 from moe_jax.hf.origin import TOKENIZER_FILES, Files, read_files
 
 VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tiktoken.model")
@@ -239,7 +240,8 @@ def load_tokenizer(
         settings = parse_json(files.pop(MODEL_TYPE, b"{}"), MODEL_TYPE)
         if kind := {k: settings[k] for k in ("model_type", "tokenizer_class") if settings.get(k)}:
             files[MODEL_TYPE] = json.dumps(kind).encode()
-        if (ends := settings.get("eos_token_id")) is not None:  # As transformers falls back.
+        ends = text_settings(settings).get("eos_token_id")
+        if ends is not None:  # As transformers falls back.
             files.setdefault(GENERATION, json.dumps({"eos_token_id": ends}).encode())
     if chat_template is not None:
         files = {name: content for name, content in files.items() if not name.endswith(".jinja")}

@@ -1,8 +1,8 @@
 """A small description of each model family, by its `model_type`."""
 
-from typing import Any
+import difflib
 
-from moe_jax.errors import require_choice
+from moe_jax.errors import InputError
 from moe_jax.hf.families.common import Family, Settings
 from moe_jax.hf.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3
 from moe_jax.hf.families.deepseek_v4 import DEEPSEEK_V4
@@ -13,6 +13,7 @@ from moe_jax.hf.families.llama import LLAMA
 from moe_jax.hf.families.mixtral import MIXTRAL
 from moe_jax.hf.families.olmoe import OLMOE
 from moe_jax.hf.families.qwen import QWEN2_MOE, QWEN3_MOE
+from moe_jax.hf.multimodal import WHOLE
 
 # An export takes the first that fits.
 FAMILIES = {
@@ -28,13 +29,19 @@ FAMILIES = {
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v4": DEEPSEEK_V4,
 }
-ALIASES = {"kimi_k2": "deepseek_v3"}
-"""Publishers' own names for one of those, which transformers reads only with their code."""
+ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25_text": "deepseek_v3"}
+"""Other names for one of those. A `text_config` without a name is its model's, with `_text`."""
 
 
 def model_type_of(settings: Settings) -> str:
-    name: Any = settings.get("model_type")
-    require_choice("model_type", name, FAMILIES | ALIASES)
+    name, known = settings.get("model_type"), sorted(FAMILIES | ALIASES)
+    if not isinstance(name, str) or name not in known:
+        (nearest,) = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0)
+        raise InputError(
+            f"{'text_config.' * (WHOLE in settings)}model_type {name!r} is not supported. "
+            f"The nearest is {nearest!r}, and the others are "
+            f"{', '.join(other for other in known if other != nearest)}"
+        )
     return ALIASES.get(name) or name
 
 

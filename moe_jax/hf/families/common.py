@@ -1,13 +1,15 @@
 """What a family is, and the settings and tensor names that most families share."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from moe_jax.errors import InputError, require, require_choice
-from moe_jax.hf.sources import Source, as_is
+from moe_jax.hf.multimodal import find_prefix, with_prefix
+from moe_jax.hf.sources import FIRST_HALF, SECOND_HALF, Source, as_is
 from moe_jax.layers.attention import AttentionConfig
-from moe_jax.models.config import ModelConfig
+from moe_jax.models.config import LayerSpec, ModelConfig
 from moe_jax.routing import Groups, RouterConfig
 
 Settings = Mapping[str, Any]
@@ -29,8 +31,8 @@ class Family:
     attention: type = AttentionConfig
     has_experts: bool = True
     model_tensors: Names = dataclasses.field(default_factory=lambda: MODEL_TENSORS)
-    block_tensors: Names
-    """Relative to a block."""
+    block_tensors: Names | Callable[[LayerSpec], Names]
+    """Relative to a block. A function, if they depend on the block's kind or sizes."""
     block_prefixes: tuple[str, ...] = ("model.layers.{layer}.",)
     mtp_prefix: str | None = None
     servers_tie_head: bool = False
@@ -46,23 +48,44 @@ class Family:
             return False
         if stored is None:
             return bool(settings.get("num_nextn_predict_layers"))
-        return any(name.startswith(self.mtp_prefix) for name in stored)
+        start = with_prefix(self.mtp_prefix, find_prefix(stored))
+        return any(name.startswith(start) for name in stored)
 
-    def sources(self, name: str) -> list[Source]:
-        names, key, prefixes = self.model_tensors, name, [""]
-        if name.startswith("layers."):
-            _, layer, key = name.split(".", 2)
-            names = self.block_tensors
-            prefixes = [prefix.format(layer=layer) for prefix in self.block_prefixes]
-        elif name.startswith("mtp.block.") and self.mtp_prefix:
-            names, key, prefixes = self.block_tensors, name.split(".", 2)[2], [self.mtp_prefix]
-        require(key in names, f"the config asks for {name}, which this family does not store")
-        found = names[key]
-        return [
-            dataclasses.replace(source, name=prefix + source.name)
-            for prefix in prefixes
-            for source in (found if isinstance(found, list) else [found])
-        ]
+    def sources(self, config: ModelConfig, prefix: str = "") -> Callable[[str], list[Source]]:
+        """From the decoder's name for an array to its spellings, in a checkpoint with `prefix`."""
+        specs = config.layer_specs()
+
+        @functools.cache
+        def of_block(spec: LayerSpec) -> Names:
+            return self.block_tensors(spec) if callable(self.block_tensors) else self.block_tensors
+
+        def of_array(name: str) -> list[Source]:
+            names, key, starts = self.model_tensors, name, [""]
+            if name.startswith("layers."):
+                _, layer, key = name.split(".", 2)
+                names = of_block(specs[int(layer)])
+                starts = [start.format(layer=layer) for start in self.block_prefixes]
+            elif name.startswith("mtp.block.") and self.mtp_prefix:
+                names, key = of_block(config.mtp_spec()), name.removeprefix("mtp.block.")
+                starts = [self.mtp_prefix]
+            require(key in names, f"the config asks for {name}, which this family does not store")
+            return [
+                dataclasses.replace(source, name=with_prefix(start + source.name, prefix))
+                for start in starts
+                for source in _spellings(names[key])
+            ]
+
+        return of_array
+
+    def roots(self) -> list[str]:
+        """The name of each of the model's tensors starts with one of these."""
+        own = (x.name for found in self.model_tensors.values() for x in _spellings(found))
+        blocks = (start.partition("{")[0] for start in self.block_prefixes)
+        return [*(name.removesuffix("weight") for name in own), *blocks]
+
+
+def _spellings(found: Source | list[Source]) -> list[Source]:
+    return found if isinstance(found, list) else [found]
 
 
 def require_settings(settings: Settings, **only: Any) -> None:
@@ -196,8 +219,8 @@ ATTENTION_TENSORS: Names = {
     **linear_tensors(query="q_proj", key="k_proj", value="v_proj", output="o_proj"),
 }
 FUSED_EXPERTS = {
-    "gate": Source("mlp.experts.gate_up_proj", "first_half"),
-    "up": Source("mlp.experts.gate_up_proj", "second_half"),
+    "gate": Source("mlp.experts.gate_up_proj", part=FIRST_HALF),
+    "up": Source("mlp.experts.gate_up_proj", part=SECOND_HALF),
     "down": Source("mlp.experts.down_proj"),
 }
 FFN_TENSORS: Names = {

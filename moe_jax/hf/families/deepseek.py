@@ -134,6 +134,8 @@ DEEPSEEK_V3 = common.Family(
         "norm_topk_prob": True,
         "first_k_dense_replace": 3,
     },
+    # The second is how transformers saves this model inside Kimi-K2.5.
+    block_prefixes=("model.layers.{layer}.", "model.blocks.{layer}."),
     attention=LatentAttentionConfig,
     block_tensors=_TENSORS,
 )

@@ -8,7 +8,7 @@ from moe_jax.hf.families.attention import (
     rope_parameters,
     write_attention,
 )
-from moe_jax.hf.sources import Source, as_is
+from moe_jax.hf.sources import Part, Source, as_is
 from moe_jax.models.config import ModelConfig
 
 _YARN = {
@@ -71,11 +71,11 @@ GPT_OSS = common.Family(
         "ffn.router.kernel": Source("mlp.router.weight"),
         "ffn.router.logit_bias": as_is("mlp.router.bias"),
         **{
-            f"ffn.experts.{ours}{bias}": Source(f"mlp.experts.{theirs}{bias}", layout)
-            for ours, theirs, layout in (
-                ("gate", "gate_up_proj", "even"),
-                ("up", "gate_up_proj", "odd"),
-                ("down", "down_proj", "same"),
+            f"ffn.experts.{ours}{bias}": Source(f"mlp.experts.{theirs}{bias}", "same", part)
+            for ours, theirs, part in (
+                ("gate", "gate_up_proj", Part(0, (1, 1), groups=None)),
+                ("up", "gate_up_proj", Part(1, (1, 1), groups=None)),
+                ("down", "down_proj", Part()),
             )
             for bias in ("", "_bias")
         },

@@ -7,7 +7,7 @@ from moe_jax.hf.families.attention import (
     read_attention,
     write_attention,
 )
-from moe_jax.hf.sources import Source
+from moe_jax.hf.sources import FIRST_HALF, SECOND_HALF, Source
 from moe_jax.models.config import ModelConfig
 
 
@@ -46,8 +46,8 @@ GRANITE_MOE = common.Family(
     block_tensors={
         **common.ATTENTION_TENSORS,
         "ffn.router.kernel": [Source(name) for name in _ROUTER],
-        "ffn.experts.gate": [Source(name, "first_half") for name in _GATE_UP],
-        "ffn.experts.up": [Source(name, "second_half") for name in _GATE_UP],
+        "ffn.experts.gate": [Source(name, part=FIRST_HALF) for name in _GATE_UP],
+        "ffn.experts.up": [Source(name, part=SECOND_HALF) for name in _GATE_UP],
         "ffn.experts.down": [Source(name) for name in _DOWN],
     },
 )

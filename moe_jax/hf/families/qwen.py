@@ -96,7 +96,8 @@ QWEN2_MOE = common.Family(
     write=_write_qwen2,
     defaults={"num_key_value_heads": 16, "qkv_bias": True, "max_window_layers": 28},
     block_tensors={
-        **QWEN3_MOE.block_tensors,
+        **common.ATTENTION_TENSORS,
+        **common.FFN_TENSORS,
         **common.mlp_tensors("ffn.shared", "mlp.shared_expert"),
         "ffn.shared_gate.kernel": Source("mlp.shared_expert_gate.weight"),
     },
