@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,15 +14,18 @@ import moe_jax as mj
 
 def assert_close(actual, expected, tolerance=2e-5):
     """Each array agrees to `tolerance` of its largest value."""
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    pairs = zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True)
-    for (path, a), b in pairs:
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        where = jax.tree_util.keystr(path)
-        assert a.shape == b.shape, where
-        assert np.isfinite(a).all(), where
-        error, largest = np.abs(a - b).max(initial=0), np.abs(b).max(initial=0)
-        assert error <= tolerance * largest + 1e-9, f"{where}: off by {error} in {largest}"
+    actual, expected = jax.tree.map(lambda x: np.asarray(x, np.float64), (actual, expected))
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    chex.assert_trees_all_equal_comparator(
+        lambda a, b: np.isfinite(a).all() and _largest(a - b) <= tolerance * _largest(b) + 1e-9,
+        lambda a, b: f"off by {_largest(a - b)} in {_largest(b)}",
+        actual,
+        expected,
+    )
+
+
+def _largest(values):
+    return np.abs(values).max(initial=0)
 
 
 def with_gate_scales_joined(grads):

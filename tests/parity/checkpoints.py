@@ -4,8 +4,18 @@ import copy
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
-SHARED = {"vocab_size": 61, "hidden_size": 32, "num_attention_heads": 4, "num_experts_per_tok": 2}
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # At these sizes, more threads only spin.
+
+SHARED = {
+    "vocab_size": 61,
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_experts_per_tok": 2,
+    "pad_token_id": None,  # transformers gives that token's embedding no gradient.
+}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
 GROUPED = {"num_hidden_layers": 3, "num_key_value_heads": 2, "intermediate_size": 24}
 DEEPSEEK_MOE = {
@@ -32,8 +42,7 @@ LATENT = DEEPSEEK_MOE | {
 FAMILIES = {
     "llama": GROUPED,
     "mixtral": GROUPED | {"num_local_experts": 6, "sliding_window": 7},
-    # transformers gives the padding token's embedding no gradient.
-    "olmoe": GROUPED | {"num_experts": 6, "clip_qkv": 1.5, "pad_token_id": None, "eos_token_id": 2},
+    "olmoe": GROUPED | {"num_experts": 6, "clip_qkv": 1.5, "eos_token_id": 2},
     "qwen2_moe": GROUPED
     | {
         "num_experts": 6,
@@ -101,16 +110,57 @@ FAMILIES = {
 }
 
 
-def random_model(family, **changes):
-    settings = copy.deepcopy(SHARED | FAMILIES[family] | changes)
-    config = transformers.AutoConfig.for_model(family, **settings)
+def tiny_settings(settings):
+    """With the sizes of `SHARED` wherever a text model's settings give none."""
+    if "text_config" in settings:
+        return settings | {"text_config": SHARED | settings["text_config"]}
+    return SHARED | settings
+
+
+def their_config(model_type, settings):
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+
+
+def auto_class(config):
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def randomize(name, tensor):
+    if name.endswith("tid2eid"):
+        tensor.copy_(torch.rand(len(tensor), 6).argsort()[:, :2])
+    elif "norm" in name:
+        tensor.normal_(1, 0.2)
+    elif tensor.is_floating_point():
+        tensor.normal_(0, tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 0.3)
+
+
+def build_model(model_type, settings, randomize=randomize):
+    config = their_config(model_type, tiny_settings(settings))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = auto_class(config).from_config(config, attn_implementation="eager")
     for name, tensor in model.state_dict().items():
-        if name.endswith("tid2eid"):
-            tensor.copy_(torch.rand(len(tensor), 6).argsort()[:, :2])
-        elif "norm" in name:
-            tensor.normal_(1, 0.2)
-        else:
-            tensor.normal_(0, tensor.shape[-1] ** -0.5 if tensor.ndim > 1 else 0.3)
+        randomize(name, tensor)
     return model.eval()
+
+
+def random_model(family, **changes):
+    return build_model(family, FAMILIES[family] | changes)
+
+
+def their_logits(theirs, tokens):
+    with torch.no_grad():
+        return theirs(torch.tensor(tokens).long()).logits.numpy()
+
+
+def in_transformers(folder):
+    model, report = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def stored(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}

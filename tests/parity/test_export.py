@@ -3,14 +3,12 @@
 import dataclasses
 import json
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 import transformers
 from flax import nnx
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moe_jax as mj
@@ -20,58 +18,17 @@ from moe_jax.hf import pretrained_config
 from moe_jax.hf.origin import Origin
 from moe_jax.train.models import trained_model
 from moe_jax.train.run_folder import RunFolder
-from tests.helpers import assert_close, normal, random_tokens
-from tests.parity.checkpoints import FAMILIES, random_model
-from tests.parity.test_families import their_logits
+from tests.helpers import assert_close, random_tokens
+from tests.parity.checkpoints import in_transformers, random_model, stored, their_logits
+from tests.parity.harness import compare_merged_adapters
 from tests.train.common import CHAT, MESSAGES, TEXT, TINY, chat_tokenizer, run
 
 TOKENS = random_tokens(0, 2, 21)
 
 
-def in_transformers(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
-
-
-def stored(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_load_then_save_gives_the_same_bits(family, tmp_path):
-    random_model(family).bfloat16().save_pretrained(tmp_path / "theirs")
-    model = mj.load_pretrained(tmp_path / "theirs")
-    mj.save_pretrained(model, tmp_path / "ours", shard_bytes=20_000)
-    torch.testing.assert_close(
-        stored(tmp_path / "ours"), stored(tmp_path / "theirs"), rtol=0, atol=0
-    )
-    expected = their_logits(in_transformers(tmp_path / "theirs"), TOKENS)
-    assert_close(their_logits(in_transformers(tmp_path / "ours"), TOKENS), expected, 0)
-
-    # As if trained from scratch: the settings and the names are then ours.
-    model.origin = None
-    mj.save_pretrained(model, tmp_path / "new")
-    assert json.loads((tmp_path / "new" / "config.json").read_text())["model_type"] == family
-    assert_close(their_logits(in_transformers(tmp_path / "new"), TOKENS), expected)
-
-
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "deepseek_v3", "qwen2_moe"])
-def test_merged_adapters_give_the_adapters_logits(family, tmp_path):
-    random_model(family).bfloat16().save_pretrained(tmp_path / "base")
-    model = mj.load_pretrained(tmp_path / "base", param_dtype=jnp.bfloat16)
-    mj.add_lora(model, mj.LoRAConfig(2), rngs=nnx.Rngs(0))
-    nnx.update(
-        model,
-        jax.tree.map(lambda x: 0.1 * normal(x.size, *x.shape), nnx.state(model, nnx.LoRAParam)),
-    )
-    mj.save_pretrained(model, tmp_path / "merged")
-    theirs = in_transformers(tmp_path / "merged")
-    assert_close(model(TOKENS)[0], their_logits(theirs, TOKENS))
-    assert (theirs.lm_head.weight is theirs.model.embed_tokens.weight) == (model.head is None)
-
+def test_merging_changes_each_adapted_matrix_and_no_other(family, tmp_path):
+    compare_merged_adapters(random_model(family), tmp_path)
     before, after = stored(tmp_path / "base"), stored(tmp_path / "merged")
     for name in before:
         is_target = any(part in name for part in ("proj", "_linear")) and "bias" not in name

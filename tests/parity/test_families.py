@@ -4,19 +4,96 @@ import dataclasses
 import json
 
 import jax
-import numpy as np
 import pytest
 import torch
-from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
-from tests.helpers import assert_close, loss_and_grads, random_tokens, with_gate_scales_joined
-from tests.parity.checkpoints import FAMILIES, YARN, random_model
+from tests.helpers import assert_close, loss_and_grads, random_tokens
+from tests.parity.checkpoints import FAMILIES, YARN, random_model, their_logits
+from tests.parity.harness import Family, compare_logits_and_gradients, compare_loss
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-CASES = {
-    **{family: (family, {}) for family in FAMILIES},
+
+
+class TestLlama(Family):
+    model_type, tiny = "llama", FAMILIES["llama"]
+    published, parameters = {}, 6.74e9  # transformers' defaults are LLaMA-7B.
+
+
+class TestMixtral(Family):
+    model_type, tiny = "mixtral", FAMILIES["mixtral"]
+    published, parameters = {}, 46.7e9  # Its defaults are Mixtral-8x7B.
+
+
+class TestOlmoe(Family):
+    model_type, tiny = "olmoe", FAMILIES["olmoe"]
+    published, parameters = {"intermediate_size": 1024}, 6.9e9  # OLMoE-1B-7B
+
+
+class TestQwen2(Family):
+    model_type, tiny = "qwen2_moe", FAMILIES["qwen2_moe"]
+    published, parameters = {}, 14.3e9  # Its defaults are Qwen1.5-MoE-A2.7B.
+
+
+class TestQwen3(Family):
+    model_type, tiny = "qwen3_moe", FAMILIES["qwen3_moe"]
+    published, parameters = {"num_hidden_layers": 48, "head_dim": 128}, 30.5e9  # Qwen3-30B-A3B
+
+
+class TestGptOss(Family):
+    model_type, tiny = "gpt_oss", FAMILIES["gpt_oss"]
+    published, parameters = {}, 116.8e9  # Its defaults are gpt-oss-120b.
+
+
+class TestGlm4(Family):
+    model_type, tiny = "glm4_moe", FAMILIES["glm4_moe"]
+    published, parameters = {"head_dim": 128, "attention_bias": True}, 106e9  # GLM-4.5-Air
+
+
+class TestDeepSeekV2(Family):
+    model_type, tiny = "deepseek_v2", FAMILIES["deepseek_v2"]
+    published = {
+        "hidden_size": 2048,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "q_lora_rank": None,
+        "intermediate_size": 10944,
+        "moe_intermediate_size": 1408,
+        "num_experts_per_tok": 6,
+        "first_k_dense_replace": 1,
+        "vocab_size": 102400,
+    }
+    parameters = 15.7e9  # DeepSeek-V2-Lite
+
+
+class TestDeepSeekV3(Family):
+    model_type, tiny = "deepseek_v3", FAMILIES["deepseek_v3"]
+    published, parameters = {}, 671e9  # Its defaults are DeepSeek-V3.
+
+
+class TestDeepSeekV4(Family):
+    model_type, tiny = "deepseek_v4", FAMILIES["deepseek_v4"]
+    published, parameters = {}, 284e9  # Its defaults are DeepSeek-V4-Flash.
+
+
+class TestGranite(Family):
+    model_type, tiny = "granitemoe", FAMILIES["granitemoe"]
+    published = {
+        "vocab_size": 49155,
+        "hidden_size": 1024,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "intermediate_size": 512,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 8,
+        "tie_word_embeddings": True,
+    }
+    parameters = 1.33e9  # granite-3.1-1b-a400m
+
+
+VARIANTS = {
     "llama 3": (
         "llama",
         {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, "attention_bias": True},
@@ -41,10 +118,6 @@ CASES = {
             "sliding_window": 7,
         },
     ),
-    "qwen3 balance loss": (
-        "qwen3_moe",
-        {"output_router_logits": True, "router_aux_loss_coef": 0.5},
-    ),
     "v4 scanned": (
         "deepseek_v4",
         {"num_hidden_layers": 6, "num_hash_layers": 2, "compress_ratios": [128, 4] * 3},
@@ -52,33 +125,15 @@ CASES = {
 }
 
 
-def their_logits(theirs, tokens):
-    with torch.no_grad():
-        return theirs(torch.tensor(tokens).long()).logits.numpy()
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variants_logits_and_gradients(variant, tmp_path):
+    family, changes = VARIANTS[variant]
+    compare_logits_and_gradients(random_model(family, **changes), tmp_path)
 
 
-def compare_gradients(theirs, tokens, folder):
-    theirs.save_pretrained(folder / "weights")
-    model = mj.load_pretrained(folder / "weights")
-    assert_close(model(tokens)[0], their_logits(theirs, tokens))
-    (loss, _), grads = jax.jit(loss_and_grads)(model, tokens)
-
-    ids = torch.tensor(tokens).long()
-    their_loss = theirs(ids, labels=ids).loss
-    their_loss.backward()
-    # Saved as a checkpoint, their gradients load into the layout of ours.
-    for parameter in theirs.parameters():
-        parameter.data = parameter.data * 0 if parameter.grad is None else parameter.grad
-    theirs.save_pretrained(folder / "gradients")
-    expected = nnx.state(mj.load_pretrained(folder / "gradients"), nnx.Param)
-    assert_close(loss, their_loss.item())
-    assert_close(with_gate_scales_joined(grads), with_gate_scales_joined(expected))
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_logits_and_gradients(case, tmp_path):
-    family, changes = CASES[case]
-    compare_gradients(random_model(family, **changes), random_tokens(0, 2, 37), tmp_path)
+def test_the_balance_loss_and_its_gradient(tmp_path):
+    theirs = random_model("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5)
+    compare_loss(theirs, tmp_path)
 
 
 def test_a_top_1_router_differs_only_by_its_straight_through_gradient(tmp_path):
@@ -95,7 +150,7 @@ def test_a_top_1_router_differs_only_by_its_straight_through_gradient(tmp_path):
 
 @pytest.mark.parametrize("length", [3, 7, 150])
 def test_v4_gradients_below_one_group_and_when_gathering(length, tmp_path):
-    compare_gradients(random_model("deepseek_v4"), random_tokens(0, 2, length), tmp_path)
+    compare_logits_and_gradients(random_model("deepseek_v4"), tmp_path, [[length]] * 2)
 
 
 def test_v4_logits_at_the_shortest_lengths_and_the_real_ratio(tmp_path):
@@ -105,22 +160,6 @@ def test_v4_logits_at_the_shortest_lengths_and_the_real_ratio(tmp_path):
     for length in (1, 4, 127, 261):
         tokens = random_tokens(length, 1, length)
         assert_close(model(tokens)[0], their_logits(theirs, tokens))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_packing_and_cached_decoding(family, tmp_path):
-    theirs = random_model(family)
-    theirs.save_pretrained(tmp_path, max_shard_size="40KB")
-    model, tokens = mj.load_pretrained(tmp_path), random_tokens(0, 1, 30)
-    packed, _ = model(tokens, np.repeat([[1, 2]], [13, 17], axis=1))
-    alone = [their_logits(theirs, part) for part in np.split(tokens, [13], axis=1)]
-    assert_close(packed, np.concatenate(alone, axis=1))
-
-    ids, ours = torch.tensor(tokens).long(), mj.generate(model, tokens, max_new_tokens=12)
-    options = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-    expected = theirs.generate(ids, attention_mask=ids * 0 + 1, max_new_tokens=12, **options)
-    assert ours.tokens.tolist() == expected.sequences[:, 30:].tolist()
-    assert_close(ours.logprobs, torch.stack(expected.logits, 1).log_softmax(-1).amax(-1).numpy())
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "mixtral"])
