@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 
 from moe_jax.errors import InputError
 from moe_jax.hf.families import FAMILIES, family_of, model_type_of
-from moe_jax.hf.families.common import Settings, write_decoder
+from moe_jax.hf.families.common import Settings, shared_width, write_decoder
 from moe_jax.hf.multimodal import WHOLE
 from moe_jax.layers.compressed import CompressedAttentionConfig
 from moe_jax.models.config import LayerSpec, ModelConfig
@@ -108,12 +108,11 @@ def _layer(config: ModelConfig, spec: LayerSpec) -> dict[str, Any]:
         attention["rope_dim"] = attention["rope_dim"] or attention["head_dim"]
     if spec.router is None:
         return {"attention": attention, "d_dense": config.d_dense}
-    d_shared = config.d_shared or config.d_expert or 0
     return {
         "attention": attention,
         "router": _router(spec.router),
         "d_expert": config.d_expert,
-        "shared_experts * d_shared": config.shared_experts * d_shared,
+        "shared_experts * d_shared": shared_width(config),
     }
 
 

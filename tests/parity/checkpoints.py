@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # At these sizes, more threads only spin.
 
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+"""transformers' plain code, which takes any sizes."""
 SHARED = {
     "vocab_size": 61,
     "hidden_size": 32,
@@ -139,7 +141,7 @@ def randomize(name, tensor):
 def build_model(model_type, settings, randomize=randomize):
     config = their_config(model_type, tiny_settings(settings))
     torch.manual_seed(0)
-    model = auto_class(config).from_config(config, attn_implementation="eager")
+    model = auto_class(config).from_config(config, **EAGER)
     for name, tensor in model.state_dict().items():
         randomize(name, tensor)
     return model.eval()
@@ -156,7 +158,7 @@ def their_logits(theirs, tokens):
 
 def in_transformers(folder):
     model, report = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True, **EAGER
     )
     assert not any(report.values()), report
     return model

@@ -104,8 +104,8 @@ class Family:
     """Settings with awkward sizes, over `checkpoints.SHARED`. They may have a `text_config`."""
     published: dict
     """Where a published config.json differs from transformers' defaults."""
-    parameters: float
-    """That model's count as its publisher gives it, to three digits or so."""
+    parameters: float | None
+    """That model's count as its publisher gives it, to 1%. None if no published config is known."""
     randomize = staticmethod(checkpoints.randomize)
     """Fills the tensor of this name, in place."""
     exported_as = None
@@ -160,6 +160,8 @@ class Family:
         assert not {key: fault for key, fault in faults.items() if fault}
 
     def test_the_published_config_gives_the_published_size(self, published_folder):
+        if self.parameters is None:
+            pytest.skip("the count is compared only with transformers'")
         assert self._count(published_folder) == pytest.approx(self.parameters, rel=0.01)
 
     @pytest.mark.slow

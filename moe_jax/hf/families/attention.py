@@ -85,6 +85,11 @@ def read_attention(
     )
 
 
+def write_rotary_share(attention: AttentionConfig) -> dict[str, Any]:
+    share = (attention.rope_dim or attention.head_dim) / attention.head_dim
+    return {"partial_rotary_factor": share}
+
+
 def write_attention(attention: AttentionConfig) -> dict[str, Any]:
     rope, yarn = write_rope(attention.rope), attention.rope.yarn
     if yarn and not math.isclose(yarn.magnitude, usual := yarn_magnitude(yarn.factor)):

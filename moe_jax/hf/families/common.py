@@ -158,9 +158,21 @@ def read_deepseek_moe(settings: Settings, *, rated_by: int, **router: Any) -> di
     }
 
 
+def read_sigmoid_moe(settings: Settings) -> dict[str, Any]:
+    """DeepSeek-V3's router, which many families have taken over: sigmoid scores and a bias."""
+    normalize = bool(settings["norm_topk_prob"])
+    return read_deepseek_moe(
+        settings, rated_by=2, score="sigmoid", bias_update="sign", normalize=normalize
+    )
+
+
+def shared_width(config: ModelConfig) -> int:
+    """Several shared experts are one wider expert."""
+    return config.shared_experts * (config.d_shared or config.d_expert or 0)
+
+
 def write_deepseek_moe(config: Any) -> dict[str, Any]:
     router, groups = config.router, config.router.groups
-    shared_width = config.shared_experts * (config.d_shared or config.d_expert)
     return {
         "n_routed_experts": router.num_experts,
         "n_group": groups.count if groups else 1,
@@ -169,10 +181,24 @@ def write_deepseek_moe(config: Any) -> dict[str, Any]:
         "norm_topk_prob": router.normalize,
         "moe_intermediate_size": config.d_expert,
         # transformers always builds a shared expert.
-        "n_shared_experts": max(shared_width // config.d_expert, 1),
+        "n_shared_experts": max(shared_width(config) // config.d_expert, 1),
         "first_k_dense_replace": len(config.dense_layers),
         "intermediate_size": config.d_dense or config.d_expert,
     }
+
+
+def read_dense_layers(settings: Settings, *, first: int) -> dict[str, Any]:
+    """By `mlp_layer_types`. Without that key, so many `first` layers are dense."""
+    layers = range(settings["num_hidden_layers"])
+    types = settings.get("mlp_layer_types") or ["dense" if i < first else "sparse" for i in layers]
+    require(len(types) >= len(layers), f"mlp_layer_types must name all {len(layers)} layers")
+    for kind in types:
+        require_choice("each of mlp_layer_types", kind, ("dense", "sparse"))
+    return {"dense_layers": tuple(layer for layer in layers if types[layer] == "dense")}
+
+
+def write_dense_layers(config: ModelConfig) -> dict[str, Any]:
+    return {"mlp_layer_types": ["sparse" if x.router else "dense" for x in config.layer_specs()]}
 
 
 def read_full_layers(types: list[str], settings: Settings) -> tuple[int, ...]:
@@ -188,7 +214,7 @@ def write_layer_types(config: Any) -> list[str]:
     return ["sliding_attention" if spec.attention.window else "full_attention" for spec in specs]
 
 
-def mlp_tensors(ours: str, theirs: str) -> Names:
+def mlp_tensors(ours: str, theirs: str) -> dict[str, Source]:
     return {
         f"{ours}.{m}.kernel": Source(f"{theirs}.{m}_proj.weight") for m in ("gate", "up", "down")
     }

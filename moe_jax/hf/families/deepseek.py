@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3 (which R1 is too), with latent attention."""
+"""DeepSeek-V2 and V3 (which R1 is too), and GLM-4.7-Flash: latent attention (MLA)."""
 
 from typing import Any
 
@@ -71,17 +71,12 @@ def _write_v3(config: Any) -> dict[str, Any]:
     }
 
 
-def _read_v3(settings: common.Settings) -> ModelConfig:
+def _read_v3(settings: common.Settings, **particulars: Any) -> ModelConfig:
     common.require_settings(settings, scoring_func="sigmoid", topk_method="noaux_tc")
-    router = {
-        "score": "sigmoid",
-        "bias_update": "sign",
-        "normalize": bool(settings["norm_topk_prob"]),
-    }
     return common.read_decoder(
         settings,
         attention=_read_attention(settings, settings.get("rope_interleave", True)),
-        **common.read_deepseek_moe(settings, rated_by=2, **router),
+        **common.read_sigmoid_moe(settings) | particulars,
     )
 
 
@@ -136,6 +131,20 @@ DEEPSEEK_V3 = common.Family(
     },
     # The second is how transformers saves this model inside Kimi-K2.5.
     block_prefixes=("model.layers.{layer}.", "model.blocks.{layer}."),
+    attention=LatentAttentionConfig,
+    block_tensors=_TENSORS,
+)
+GLM4_MOE_LITE = common.Family(
+    architecture="Glm4MoeLiteForCausalLM",
+    read=lambda settings: _read_v3(settings, **common.read_dense_layers(settings, first=1)),
+    write=lambda config: _write_v3(config) | common.write_dense_layers(config),
+    defaults={
+        "q_lora_rank": 768,
+        "rms_norm_eps": 1e-5,
+        "n_shared_experts": 1,
+        "routed_scaling_factor": 1.8,
+        "norm_topk_prob": True,
+    },
     attention=LatentAttentionConfig,
     block_tensors=_TENSORS,
 )

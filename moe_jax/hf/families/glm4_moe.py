@@ -6,17 +6,17 @@ from moe_jax.hf.families import common
 from moe_jax.hf.families.attention import (
     read_attention,
     write_attention,
+    write_rotary_share,
 )
 from moe_jax.models.config import ModelConfig
 
 
 def _read(settings: common.Settings) -> ModelConfig:
     qk_norm = settings.get("use_qk_norm", False)
-    router = {"score": "sigmoid", "bias_update": "sign", "normalize": settings["norm_topk_prob"]}
     return common.read_decoder(
         settings,
         attention=read_attention(settings, partial=True, qk_norm=qk_norm, output_bias=False),
-        **common.read_deepseek_moe(settings, rated_by=2, **router),
+        **common.read_sigmoid_moe(settings),
     )
 
 
@@ -25,7 +25,7 @@ def _write(config: Any) -> dict[str, Any]:
     return {
         **write_attention(attention),
         **common.write_deepseek_moe(config),
-        "partial_rotary_factor": (attention.rope_dim or attention.head_dim) / attention.head_dim,
+        **write_rotary_share(attention),
         "use_qk_norm": bool(attention.qk_norm),
     }
 

@@ -1,5 +1,6 @@
-"""IBM Granite MoE."""
+"""IBM Granite MoE, without and with a shared expert."""
 
+import dataclasses
 from typing import Any
 
 from moe_jax.hf.families import common
@@ -34,20 +35,36 @@ def _write(config: Any) -> dict[str, Any]:
     }
 
 
+def _read_shared(settings: common.Settings) -> ModelConfig:
+    width = settings.get("shared_intermediate_size") or None
+    return dataclasses.replace(_read(settings), shared_experts=int(bool(width)), d_shared=width)
+
+
+def _write_shared(config: Any) -> dict[str, Any]:
+    return _write(config) | {"shared_intermediate_size": common.shared_width(config)}
+
+
 _GATE_UP = "block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"
 _DOWN = "block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"
 _ROUTER = "block_sparse_moe.router.layer.weight", "block_sparse_moe.router.weight"
 
+GRANITE_TENSORS: common.Names = {
+    **common.ATTENTION_TENSORS,
+    "ffn.router.kernel": [Source(name) for name in _ROUTER],
+    "ffn.experts.gate": [Source(name, part=FIRST_HALF) for name in _GATE_UP],
+    "ffn.experts.up": [Source(name, part=SECOND_HALF) for name in _GATE_UP],
+    "ffn.experts.down": [Source(name) for name in _DOWN],
+    "ffn.shared.gate.kernel": Source("shared_mlp.input_linear.weight", part=FIRST_HALF),
+    "ffn.shared.up.kernel": Source("shared_mlp.input_linear.weight", part=SECOND_HALF),
+    "ffn.shared.down.kernel": Source("shared_mlp.output_linear.weight"),
+}
 GRANITE_MOE = common.Family(
     architecture="GraniteMoeForCausalLM",
     read=_read,
     write=_write,
     servers_tie_head=True,
-    block_tensors={
-        **common.ATTENTION_TENSORS,
-        "ffn.router.kernel": [Source(name) for name in _ROUTER],
-        "ffn.experts.gate": [Source(name, part=FIRST_HALF) for name in _GATE_UP],
-        "ffn.experts.up": [Source(name, part=SECOND_HALF) for name in _GATE_UP],
-        "ffn.experts.down": [Source(name) for name in _DOWN],
-    },
+    block_tensors=GRANITE_TENSORS,
+)
+GRANITE_MOE_SHARED = dataclasses.replace(
+    GRANITE_MOE, architecture="GraniteMoeSharedForCausalLM", read=_read_shared, write=_write_shared
 )

@@ -29,20 +29,21 @@ def _write(config: Any) -> dict[str, Any]:
     }
 
 
+MIXTRAL_TENSORS: common.Names = {
+    **common.ATTENTION_TENSORS,
+    "ffn.router.kernel": [Source("block_sparse_moe.gate.weight"), Source("mlp.gate.weight")],
+    **{
+        f"ffn.experts.{ours}": [
+            Source(f"block_sparse_moe.experts.{{expert}}.{theirs}.weight"),
+            common.FUSED_EXPERTS[ours],
+        ]
+        for ours, theirs in {"gate": "w1", "down": "w2", "up": "w3"}.items()
+    },
+}
 MIXTRAL = common.Family(
     architecture="MixtralForCausalLM",
     read=_read,
     write=_write,
     defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
-    block_tensors={
-        **common.ATTENTION_TENSORS,
-        "ffn.router.kernel": [Source("block_sparse_moe.gate.weight"), Source("mlp.gate.weight")],
-        **{
-            f"ffn.experts.{ours}": [
-                Source(f"block_sparse_moe.experts.{{expert}}.{theirs}.weight"),
-                common.FUSED_EXPERTS[ours],
-            ]
-            for ours, theirs in {"gate": "w1", "down": "w2", "up": "w3"}.items()
-        },
-    },
+    block_tensors=MIXTRAL_TENSORS,
 )

@@ -75,11 +75,10 @@ def _read_qwen2(settings: common.Settings) -> ModelConfig:
 
 
 def _write_qwen2(config: Any) -> dict[str, Any]:
-    shared_width = config.shared_experts * (config.d_shared or config.d_expert)
     return _write_qwen3(config) | {
         "qkv_bias": config.attention.bias,
         "layer_types": common.write_layer_types(config),
-        "shared_expert_intermediate_size": shared_width or config.d_expert,
+        "shared_expert_intermediate_size": common.shared_width(config) or config.d_expert,
     }
 
 

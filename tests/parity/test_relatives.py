@@ -1,0 +1,51 @@
+"""Families that put the layers of the others together in another way."""
+
+from tests.parity.checkpoints import DEEPSEEK_MOE, FAMILIES, GROUPED, LATENT
+from tests.parity.harness import Family
+
+ALTERNATING = {"num_hidden_layers": 4, "mlp_layer_types": ["sparse", "dense"] * 2}
+
+
+class TestMiniMaxM2(Family):
+    model_type = "minimax_m2"
+    tiny = GROUPED | {"num_local_experts": 5, "head_dim": 10, "rotary_dim": 6}
+    published, parameters = {"rotary_dim": 64}, 229e9  # MiniMax-M2
+
+
+class TestGlm4Lite(Family):
+    model_type, tiny = "glm4_moe_lite", LATENT | ALTERNATING
+    published, parameters = {}, 30e9  # transformers' defaults are GLM-4.7-Flash.
+
+
+class TestHyV3(Family):
+    model_type = "hy_v3"
+    tiny = (
+        GROUPED
+        | ALTERNATING
+        | {"head_dim": 6, "num_experts": 5, "moe_intermediate_size": 7, "num_shared_experts": 2}
+    )
+    published, parameters = {}, 295e9  # Its defaults are Hy3-preview.
+
+
+class TestDots1(Family):
+    model_type = "dots1"
+    tiny = DEEPSEEK_MOE | {
+        "num_key_value_heads": 2,
+        "sliding_window": 7,
+        "max_window_layers": 1,
+        "attention_bias": True,
+    }
+    published = {
+        "hidden_size": 4096,
+        "n_routed_experts": 128,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 6,
+        "first_k_dense_replace": 1,
+    }
+    parameters = 142e9  # dots.llm1
+
+
+class TestGraniteShared(Family):
+    model_type = "granitemoeshared"
+    tiny = FAMILIES["granitemoe"] | {"shared_intermediate_size": 13}
+    published, parameters = {"shared_intermediate_size": 1024}, None
