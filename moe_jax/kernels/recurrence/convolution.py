@@ -1,9 +1,15 @@
 """The short causal convolution that comes before a recurrence, with a filter for each channel."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.kernels.recurrence.decay import scaled
 
+
+@partial(jax.checkpoint, prevent_cse=False)  # Or the backward pass keeps `x` once for each tap.
 def short_convolution(
     x: Float[Array, "*batch halo_and_seq channels"],
     taps: Float[Array, "width channels"],
@@ -20,7 +26,7 @@ def short_convolution(
     def term(back: int) -> Array:
         earlier = x[..., x.shape[-2] - back - length : x.shape[-2] - back, :]
         seen = jnp.where(position[..., None] >= back, earlier, 0)
-        return seen.astype(jnp.float32) * taps[width - 1 - back].astype(jnp.float32)
+        return scaled(seen.astype(jnp.float32), taps[width - 1 - back].astype(jnp.float32))
 
     return sum(map(term, range(1, width)), term(0))
 

@@ -19,6 +19,17 @@ exactly = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 _dots = partial(jnp.einsum, "...ik,...jk->...ij")
 
 
+def scaled(x: Array, factor: Array) -> Array:
+    """`x * factor`, where `factor` broadcasts.
+
+    On a CPU, jax 0.10 sums a product 50 times slower if the sum keeps an axis of length 1, which
+    the factor's gradient would.
+    """
+    factor = jnp.expand_dims(factor, range(x.ndim - factor.ndim))
+    units = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+    return (x.squeeze(units) * factor.squeeze(units)).reshape(x.shape)
+
+
 def halvings(size: int) -> Float[np.ndarray, "levels size size"]:
     """Each pair j < i is in one mask: the l-th if it spans the middle of a run of 2^(l+1)."""
     i, j = np.indices((size, size))
@@ -40,14 +51,16 @@ class HeadDecay(NamedTuple):
         return cls(jnp.exp(terms.sum(-1, keepdims=True)), between)
 
     def scores(self, queries: Array, keys: Array) -> Float[Array, "*heads i j"]:
-        return _dots(queries, keys) * self.between
+        return scaled(self.between, _dots(queries, keys))
 
     def read(self, queries: Array, state: Array) -> Float[Array, "*heads i v"]:
-        return jnp.einsum("...ik,...gkv->...giv", queries.squeeze(-3), state) * self.since_start
+        return scaled(
+            jnp.einsum("...ik,...gkv->...giv", queries.squeeze(-3), state), self.since_start
+        )
 
     def write(self, keys: Array, values: Array, state: Array) -> Array:
-        left = values * self.between[..., -1, :, None]
-        return state * self.since_start[..., -1:, :] + jnp.einsum(
+        left = scaled(values, self.between[..., -1, :, None])
+        return scaled(state, self.since_start[..., -1:, :]) + jnp.einsum(
             "...jk,...gjv->...gkv", keys.squeeze(-3), left
         )
 
@@ -89,5 +102,5 @@ class ChannelDecay(NamedTuple):
         return (queries * self.since_start) @ state
 
     def write(self, keys: Array, values: Array, state: Array) -> Array:
-        kept = state * self.since_start[..., -1, :, None]
+        kept = scaled(state, self.since_start[..., -1, :, None])
         return kept + jnp.einsum("...jk,...jv->...kv", keys * self.until_end, values)
