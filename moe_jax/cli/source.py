@@ -67,7 +67,8 @@ def _find_model(source: str | None, overrides: list[str]) -> ModelSource:
             config, taught_tokenizer(run), lambda: trained_model(run, config, step), run
         )
 
-    is_config = source is None or Path(source).is_file() or source in shipped_names()
+    is_shipped = source in shipped_names() and not Path(f"{source}/config.json").exists()
+    is_config = source is None or Path(source).is_file() or is_shipped
     if not is_config:
         source, overrides = None, [f"model.pretrained={source}", *overrides]
     config, tokenizer = load_config(source, overrides)

@@ -13,7 +13,7 @@ from moe_jax.train.config.load import load_config
 from moe_jax.train.models import trained_model
 from moe_jax.train.run_folder import RunFolder
 from tests.helpers import GROUPED, assert_close, random_tokens, randomized, tiny_model
-from tests.hf.checkpoints import DRAFT, WITH_DRAFT, granite_tensors, write
+from tests.hf.checkpoints import DRAFT, GRANITE_SETTINGS, WITH_DRAFT, granite_tensors, write
 from tests.train.common import STORED, TEXT, bits, refusal, run
 
 TOKENS = random_tokens(0, 1, 8)
@@ -110,3 +110,9 @@ def test_stop_tokens_join_those_that_are_listed(files, expected):
     origin = Origin({"bos_token_id": 1, "eos_token_id": 2}, files).stopping_at([7])
     assert origin.settings["eos_token_id"] == [2, 7]
     assert json.loads(origin.files[GENERATION]) == expected
+
+
+def test_a_checkpoint_comes_before_a_shipped_config_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "deepseek_v3", GRANITE_SETTINGS, granite_tensors())
+    assert "granitemoe" in run("export", "deepseek_v3", "--out", "out")

@@ -12,6 +12,7 @@ the logits and gradients of packed sequences, and one for generation. `-m slow` 
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
 
 import jax
@@ -94,6 +95,13 @@ def compare_loss(theirs, folder):
     assert_same_gradients(grads, theirs, folder / "gradients")
 
 
+@functools.cache
+def count(config):
+    """Without any MTP block, as publishers and transformers count."""
+    config = dataclasses.replace(config, mtp=False)
+    return count_parameters(jax.eval_shape(lambda: mj.Decoder(config, rngs=nnx.Rngs(0))))
+
+
 def read_settings(folder):
     return json.loads((folder / "config.json").read_text())
 
@@ -106,6 +114,8 @@ class Family:
     """Where a published config.json differs from transformers' defaults."""
     parameters: float | None
     """That model's count as its publisher gives it, to 1%. None if no published config is known."""
+    shipped = None
+    """The name of that model's config in configs/, if it has one."""
     randomize = staticmethod(checkpoints.randomize)
     """Fills the tensor of this name, in place."""
     exported_as = None
@@ -162,7 +172,12 @@ class Family:
     def test_the_published_config_gives_the_published_size(self, published_folder):
         if self.parameters is None:
             pytest.skip("the count is compared only with transformers'")
-        assert self._count(published_folder) == pytest.approx(self.parameters, rel=0.01)
+        assert count(pretrained_config(published_folder)) == pytest.approx(
+            self.parameters, rel=0.01
+        )
+        if self.shipped:
+            config = load_architecture(self.shipped, [], platform="cpu").model
+            assert count(config) == count(pretrained_config(published_folder))
 
     @pytest.mark.slow
     def test_the_published_size_is_transformers_to_the_parameter(self, published_folder):
@@ -172,7 +187,7 @@ class Family:
         with torch.device("meta"):
             model = checkpoints.auto_class(config).from_config(config)
         trained = (x.numel() for x in model.parameters() if x.requires_grad)
-        assert self._count(published_folder) == sum(trained)
+        assert count(pretrained_config(published_folder)) == sum(trained)
 
     @pytest.mark.slow
     @pytest.mark.parametrize("platform", CHIPS)
@@ -203,10 +218,6 @@ class Family:
         _, rollouts = agreement.sample(model, [20, 3], 9)
         trained = np.where(rollouts.is_sampled, agreement.packed(model, rollouts), 0)
         agreement.assert_same_bits(trained, rollouts.logprobs)
-
-    def _count(self, folder):
-        config = dataclasses.replace(pretrained_config(folder), mtp=False)
-        return count_parameters(jax.eval_shape(lambda: mj.Decoder(config, rngs=nnx.Rngs(0))))
 
 
 def compare_merged_adapters(theirs, folder):

@@ -37,6 +37,7 @@ class TestQwen2(Family):
 
 
 class TestQwen3(Family):
+    shipped = "qwen3_30b"
     model_type, tiny = "qwen3_moe", FAMILIES["qwen3_moe"]
     published, parameters = {"num_hidden_layers": 48, "head_dim": 128}, 30.5e9  # Qwen3-30B-A3B
 
@@ -68,13 +69,16 @@ class TestDeepSeekV2(Family):
 
 
 class TestDeepSeekV3(Family):
+    shipped = "deepseek_v3"
     model_type, tiny = "deepseek_v3", FAMILIES["deepseek_v3"]
     published, parameters = {}, 671e9  # Its defaults are DeepSeek-V3.
 
 
 class TestDeepSeekV4(Family):
+    shipped = "v4_flash"
     model_type, tiny = "deepseek_v4", FAMILIES["deepseek_v4"]
-    published, parameters = {}, 284e9  # Its defaults are DeepSeek-V4-Flash.
+    published = {"compress_ratios": [0, 0, *[4, 128] * 20, 4]}  # DeepSeek-V4-Flash
+    parameters = 284e9
 
 
 class TestGranite(Family):

@@ -5,6 +5,7 @@ from tests.parity.harness import Family
 
 
 class TestKimiK25(Family):
+    shipped = "kimi_k2"
     model_type = "kimi_k25"
     tiny = {
         "text_config": FAMILIES["deepseek_v3"]

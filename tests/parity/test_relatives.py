@@ -7,17 +7,20 @@ ALTERNATING = {"num_hidden_layers": 4, "mlp_layer_types": ["sparse", "dense"] * 
 
 
 class TestMiniMaxM2(Family):
+    shipped = "minimax_m2"
     model_type = "minimax_m2"
     tiny = GROUPED | {"num_local_experts": 5, "head_dim": 10, "rotary_dim": 6}
     published, parameters = {"rotary_dim": 64}, 229e9  # MiniMax-M2
 
 
 class TestGlm4Lite(Family):
+    shipped = "glm4_7_flash"
     model_type, tiny = "glm4_moe_lite", LATENT | ALTERNATING
     published, parameters = {}, 30e9  # transformers' defaults are GLM-4.7-Flash.
 
 
 class TestHyV3(Family):
+    shipped = "hy3"
     model_type = "hy_v3"
     tiny = (
         GROUPED

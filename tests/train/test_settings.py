@@ -45,7 +45,7 @@ from tests.train.common import refusal
         ("train.batch_size=1000000000", "at most 134,217,728 tokens"),
         ("train.steps=3000000000", "steps must be below 2**31"),
         ("train=3", "train must be a mapping"),
-        ("no_such_config", "no_such_config is no file and no shipped config (default, "),
+        ("no_such_config", "no_such_config is no file and no shipped config ("),
         ("model.pretrained=", "model.pretrained is empty"),
         ("data.path=", "data.path is empty"),
         ("train.steps=1e30", "train.steps should be a valid integer"),
