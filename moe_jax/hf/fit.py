@@ -57,7 +57,7 @@ def _candidates(config: ModelConfig, known: Settings) -> Iterator[dict[str, Any]
     possible = [
         name
         for name, family in FAMILIES.items()
-        if family.has_experts == bool(config.router)
+        if family.has_experts in (None, bool(config.router))
         and isinstance(config.attention, family.attention)
     ]
     if "model_type" in known and (name := model_type_of(known)) in possible:

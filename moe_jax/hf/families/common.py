@@ -29,7 +29,8 @@ class Family:
     defaults: Settings = dataclasses.field(default_factory=dict)
     """transformers' values for absent keys, where they are not the usual ones."""
     attention: type = AttentionConfig
-    has_experts: bool = True
+    has_experts: bool | None = True
+    """None if the family has both dense and MoE models."""
     model_tensors: Names = dataclasses.field(default_factory=lambda: MODEL_TENSORS)
     block_tensors: Names | Callable[[LayerSpec], Names]
     """Relative to a block. A function, if they depend on the block's kind or sizes."""

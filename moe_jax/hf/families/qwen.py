@@ -11,7 +11,7 @@ from moe_jax.hf.sources import Source
 from moe_jax.models.config import ModelConfig
 
 
-def _read_moe(settings: common.Settings) -> dict[str, Any]:
+def read_moe(settings: common.Settings) -> dict[str, Any]:
     normalize = settings.get("norm_topk_prob", False)
     return {
         "router": common.read_router(
@@ -34,16 +34,25 @@ def _window(settings: common.Settings) -> int | None:
 
 def _read_qwen3(settings: common.Settings) -> ModelConfig:
     moe, attention = (
-        _read_moe(settings),
+        read_moe(settings),
         read_attention(settings, qk_norm=True, window=_window(settings)),
     )
     return common.read_decoder(settings, attention=attention, **moe)
 
 
 def _write_qwen3(config: Any) -> dict[str, Any]:
-    return write_attention(config.attention) | {
-        "use_sliding_window": bool(config.attention.window),
-        "sliding_window": config.attention.window,
+    return (
+        write_attention(config.attention)
+        | {
+            "use_sliding_window": bool(config.attention.window),
+            "sliding_window": config.attention.window,
+        }
+        | write_moe(config)
+    )
+
+
+def write_moe(config: Any) -> dict[str, Any]:
+    return {
         "num_experts": config.router.num_experts,
         "norm_topk_prob": config.router.normalize,
         "moe_intermediate_size": config.d_expert,
@@ -70,7 +79,7 @@ def _read_qwen2(settings: common.Settings) -> ModelConfig:
         shared_experts=1,
         d_shared=settings["shared_expert_intermediate_size"],
         shared_gate=True,
-        **_read_moe(settings),
+        **read_moe(settings),
     )
 
 
