@@ -13,7 +13,7 @@ def evaluate_command(
     arguments: ModelArguments = None,
     rows: Annotated[
         int | None,
-        typer.Option(min=1, help="Score only this many rows, and print each one's loss."),
+        typer.Option(min=1, help="Score only this many sequences, and print each one's loss."),
     ] = None,
     held_out: Annotated[
         bool,
@@ -21,7 +21,7 @@ def evaluate_command(
     ] = False,
     simulate: Simulate = False,
 ) -> None:
-    """Measure the next-token loss on data.path, cut into rows of train.seq_len tokens.
+    """Measure the next-token loss on data.path, in sequences of train.seq_len tokens.
 
     For a run folder without data.path=, that is the run's held-out split. Of a folder with
     splits it is the validation split, or else the test split.
@@ -40,14 +40,14 @@ def evaluate_command(
             typer.echo(printable(note), err=True)
         batches = corpus.batches_in_order(config.train.micro_batch_size, config.train.seq_len, rows)
         result = evaluate(load(), batches)
-    require(result.row_targets.any(), "the rows hold no token to predict")
+    require(result.target_counts.any(), "the sequences hold no token to predict")
     require(
         math.isfinite(result.loss),
         f"the loss is not finite: the model overflows in train.dtype={config.train.dtype}",
     )
     if rows is not None:
-        for row in result.row_targets.nonzero()[0]:
-            typer.echo(f"row {row + 1}: {result.row_sums[row] / result.row_targets[row]:.6f}")
-    typer.echo(f"loss {result.loss:.6f} nats per token over {result.row_targets.sum():,} targets")
+        for row in result.target_counts.nonzero()[0]:
+            typer.echo(f"row {row + 1}: {result.loss_sums[row] / result.target_counts[row]:.6f}")
+    typer.echo(f"loss {result.loss:.6f} nats per token over {result.target_counts.sum():,} targets")
     if result.captured is not None:
         typer.echo(f"indexer captures {result.captured:.1%} of dense attention's mass on entries")

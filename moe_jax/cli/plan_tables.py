@@ -100,8 +100,8 @@ def print_ranking(config: RunConfig, ranking: Ranking, chip: str) -> None:
 def _heading(config: RunConfig, plan: Plan, chip: str) -> str:
     train = config.train
     slices = f" in {plan.slices} slices of {plan.mesh.devices // plan.slices}" * (plan.slices > 1)
-    rows = f"{train.batch_size} rows of {train.seq_len} tokens in {train.dtype}"
-    return f"{plan.mesh.devices} x {chip}{slices}, {rows}"
+    batch = f"{train.batch_size} sequences of {train.seq_len} tokens in {train.dtype}"
+    return f"{plan.mesh.devices} x {chip}{slices}, {batch}"
 
 
 def _overrides(mesh: MeshConfig) -> str:

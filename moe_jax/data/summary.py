@@ -21,9 +21,9 @@ Row = tuple[Any, ...]
 
 
 def summarize(
-    corpus: Corpus, record: CorpusRecord, config: DataConfig, length: int, rows: int
+    corpus: Corpus, record: CorpusRecord, config: DataConfig, length: int, sequences: int
 ) -> str:
-    """For a run that trains on `rows` rows of `length` tokens in all."""
+    """For a run that trains on so many `sequences` of `length` tokens in all."""
     source = config.path or "Python's standard library, for demonstration (data.path is not set)"
     spans = corpus.spans(config)
     training, held_out = (sum(stop - start for start, stop in own) for own in spans)
@@ -39,19 +39,19 @@ def summarize(
         )
     if corpus.format > 1 and (cuts := corpus.cuts(length)).lost:
         lines.append(f"Cut: {cuts}.")
-    per_epoch = corpus.split(config)[0].rows_per_epoch(length)
-    epochs = rows / per_epoch
+    per_epoch = corpus.split(config)[0].sequences_per_epoch(length)
+    epochs = sequences / per_epoch
     lines += [
         f"{training:,} tokens are trained on, and {held_out:,} are held out "
         f"({held_out / (training + held_out):.1%}).",
-        f"An epoch has {per_epoch:,} row{'s' * (per_epoch > 1)} of {length:,} tokens, "
+        f"An epoch has {per_epoch:,} sequence{'s' * (per_epoch > 1)} of {length:,} tokens, "
         f"so the steps make {epochs:{',.2f' if epochs >= 0.1 else '.2g'}} epochs.",
     ]
     return "\n".join(lines)
 
 
 def show_samples(corpus: Corpus, tokenizer: Tokenizer, length: int, count: int) -> Iterator[str]:
-    """The first ones, as far as a row holds them, with the targets in ⟦ ⟧."""
+    """The first ones, as far as a sequence holds them, with the targets in ⟦ ⟧."""
     start = 0
     for number in range(1, count + 1):
         if start == len(corpus):

@@ -41,12 +41,17 @@ def load_pretrained(
     batch_invariant: bool = False,
     config: ModelConfig | None = None,
 ) -> Decoder:
-    """A decoder in evaluation mode, from a folder or a hub id.
+    """Loads a Hugging Face checkpoint as a `Decoder` in evaluation mode.
+
+    The model maps [batch, seq] token ids to [batch, seq, vocab] logits. Of a multimodal checkpoint
+    it is the text model. Quantised weights are dequantised.
 
     Under a mesh its weights arrive sharded, and a host keeps only its devices' parts.
 
     Args:
+        source: a folder or a hub id, with safetensors weights.
         revision: a hub model's branch, tag or commit. None is main.
+        dtype: of the computation. This and the other options are `Decoder`'s.
         param_dtype: None is `dtype`. Expert biases and other small state stay float32.
         config: replaces `pretrained_config(source)`, for instance to add a balance loss.
     """

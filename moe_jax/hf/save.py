@@ -42,12 +42,17 @@ def save_pretrained(
     overwrite: bool = False,
     shard_bytes: int = 10**9,
 ) -> None:
-    """Writes config, weights with any adapters merged, and tokenizer. The folder appears whole.
+    """Writes a `Decoder` as a Hugging Face checkpoint, with any LoRA adapters merged.
+
+    The folder appears whole, with config.json, the tokenizer and safetensors in the family's own
+    names and shapes: our [in, out] matrices become torch's [out, in]. With several processes, all
+    call this.
 
     Args:
         dtype: None keeps the loaded checkpoint's if that loses nothing, and else the model's.
         tokenizer: a folder or a hub id. None is the loaded checkpoint's, with its chat template.
         overwrite: replace a checkpoint that is already there.
+        shard_bytes: the size of a file, and so about the most that the host holds at once.
     """
     require_local(folder)
     folder, origin = Path(folder).expanduser().resolve(), model.origin or Origin({}, {})

@@ -11,7 +11,10 @@ from moe_jax.models.selections import Selections, as_selections
 
 
 class Mismatch(NamedTuple):
+    """The gap between a sampler and a trainer, from `measure_mismatch`. Print it for a summary."""
+
     tokens: int
+    """How many were compared."""
     unequal: int
     """Tokens whose log-probabilities differ at all."""
     kl: float
@@ -21,6 +24,7 @@ class Mismatch(NamedTuple):
     flipped_experts: Float[np.ndarray, " moe_layers"] | None
     """The share of the sampler's choices that the trainer did not make, in any order."""
     flipped_entries: Float[np.ndarray, " sparse_layers"] | None
+    """The same, of the keys that sparse attention selected."""
 
     def __str__(self) -> str:
         lines = [
@@ -41,7 +45,15 @@ def measure_mismatch(
     *,
     mask: Bool[ArrayLike, "batch seq"] | None = None,
 ) -> Mismatch:
-    """Compares log-probabilities where `mask` is true, and choices wherever both have some."""
+    """Measures how far a trainer is off-policy from its sampler, before any update.
+
+    Args:
+        sampled: [batch, seq] log-probabilities from the sampler, such as `Rollouts.logprobs`.
+        trained: [batch, seq] the trainer's for the same tokens, from `token_logprobs`.
+        sampled_selections: the sampler's choices; a bare [batch, seq, layers, top_k] is experts.
+        trained_selections: the trainer's. They are compared wherever both made some.
+        mask: [batch, seq] true at the tokens to compare. None is all.
+    """
     before, after = np.asarray(sampled, np.float64), np.asarray(trained, np.float64)
     counted = np.ones(before.shape, bool) if mask is None else np.asarray(mask, bool)
     require_shape("trained", after, before.shape)

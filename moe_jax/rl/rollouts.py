@@ -11,10 +11,14 @@ from moe_jax.models.generation import Generation
 
 
 class Rollouts(NamedTuple):
-    """Each prompt with its new tokens, padded on the right, as `Generation.selections` is."""
+    """A training batch of prompts with their completions, from `join_rollouts`.
+
+    Each is one sequence of [batch, seq], padded on the right as `Generation.selections` is.
+    """
 
     tokens: Int[np.ndarray, "batch seq"]
     segment_ids: Int[np.ndarray, "batch seq"]
+    """1 on tokens, and 0 on padding."""
     is_sampled: Bool[np.ndarray, "batch seq-1"]
     """Where `token_logprobs` scores a new token."""
     logprobs: Float[np.ndarray, "batch seq-1"]
@@ -22,6 +26,15 @@ class Rollouts(NamedTuple):
 
 
 def join_rollouts(prompts: Sequence[Sequence[int]], generation: Generation) -> Rollouts:
+    """Joins prompts with what `generate` made of them, into a batch for `token_logprobs`.
+
+    Args:
+        prompts: `batch` lists of token ids, of any lengths.
+        generation: with tokens of shape [batch, new].
+
+    Returns:
+        Arrays of shape [batch, seq], where seq is the longest prompt's length plus `new`.
+    """
     new, scores, lengths = map(np.asarray, generation[:3])
     require(len(prompts) == len(new), f"{len(prompts)} prompts cannot have {len(new)} generations")
     starts = np.array([len(prompt) for prompt in prompts])[:, None]

@@ -17,10 +17,16 @@ from moe_jax.models.selections import Selections
 def served_selections(
     routed_experts: Sequence[ArrayLike | str | bytes], config: ModelConfig, segment_ids: ArrayLike
 ) -> Selections:
-    """A replay for the documents of `segment_ids`, given one record for each, in order.
+    """Turns the experts that vLLM or SGLang report into a `replay` for training.
 
-    A record is [tokens, layers, top_k], with or without the last token and the dense layers.
-    It may be base64 text: of a .npy file, as from vLLM, or of all layers' int32, as from SGLang.
+    Args:
+        routed_experts: a record for each document, in order. A record is [tokens, layers, top_k],
+            with or without the last token and the dense layers. It may be base64 text: of a .npy
+            file, as from vLLM, or of all layers' int32, as from SGLang.
+        segment_ids: [batch, seq] the documents of the training batch, which may be packed.
+
+    Returns:
+        Selections whose `experts` are [batch, seq, MoE layers, top_k].
     """
     ids, router = np.asarray(segment_ids), config.router
     if router is None:

@@ -24,18 +24,18 @@ from moe_jax.train.run_folder.corpus import locate, verified_corpus
 
 
 class Evaluation(NamedTuple):
-    row_sums: np.ndarray
-    """Cross-entropy in nats, summed over each row's targets."""
-    row_targets: np.ndarray
+    loss_sums: np.ndarray
+    """Cross-entropy in nats, summed over each sequence's targets."""
+    target_counts: np.ndarray
     captured: float | None
     """The share of dense attention's mass that the indexers select, where they choose."""
 
     @property
     def loss(self) -> float:
-        return float(self.row_sums.sum() / max(self.row_targets.sum(), 1))
+        return float(self.loss_sums.sum() / max(self.target_counts.sum(), 1))
 
     def metrics(self) -> dict[str, float]:
-        metrics = {"eval_loss": self.loss} if self.row_targets.any() else {}
+        metrics = {"eval_loss": self.loss} if self.target_counts.any() else {}
         return metrics if self.captured is None else metrics | {"indexer_captured": self.captured}
 
 

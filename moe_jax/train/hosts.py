@@ -120,14 +120,14 @@ def warn_of_idle_devices(config: RunConfig) -> None:
     rows, shards = config.train.micro_batch_size, config.mesh.row_shards
     if rows % shards:
         logging.getLogger(__name__).warning(
-            "A micro-batch's %d rows do not divide among data * fsdp * expert = %d shards, "
+            "A micro-batch's %d sequences do not divide among data * fsdp * expert = %d shards, "
             "so some devices work on padding",
             *(rows, shards),
         )
 
 
 def global_batch(read_rows: Callable[[slice], Batch], shape: tuple[int, int]) -> Any:
-    """A batch on the current mesh, for which each process reads only its devices' rows."""
+    """A batch on the current mesh, for which each process reads only its devices' sequences."""
     mesh = jax.sharding.get_mesh()
     if mesh.empty:
         return read_rows(slice(None))

@@ -91,7 +91,7 @@ def loss_and_gradients(
 ) -> tuple[tuple[Array, ModelStats], Any]:
     """Of the whole batch, added up over its micro-batches."""
     graph, params, *buffers = nnx.split(model, trainable(config), ...)
-    # A key per row, so that the noise does not depend on the micro-batches.
+    # A key per sequence, so that the noise does not depend on the micro-batches.
     noise = jax.random.fold_in(jax.random.fold_in(jax.random.key(config.seed), 1), done)
     rows = (*batch, row_keys(noise, len(batch.tokens)))
 
@@ -116,7 +116,7 @@ def _where_finite(new: Any, old: Any) -> Any:
 
 
 def _accumulate(function: Callable[..., Any], rows: tuple[Any, ...], parts: int) -> Any:
-    """The sum of `function` over equal parts of the rows."""
+    """The sum of `function` over equal micro-batches: gradient accumulation."""
     if parts == 1:
         return function(*rows)
     split = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), rows)

@@ -38,7 +38,7 @@ def test_the_summary_has_files_splits_counts_omissions_and_epochs(tmp_path):
         "DIR/train.jsonl, line 41",
         "Passed over, unused fields: id",
         "400 tokens are trained on, and 100 are held out (20.0%).",
-        "An epoch has 20 rows of 20 tokens, so the steps make 2.00 epochs.",
+        "An epoch has 20 sequences of 20 tokens, so the steps make 2.00 epochs.",
         "",
         "--- Sample 1: 10 tokens",
         "⟦0123456789⟧",

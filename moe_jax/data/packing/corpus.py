@@ -11,11 +11,11 @@ from jaxtyping import Bool, Int
 from moe_jax.data.config import DataConfig
 from moe_jax.data.packing.flags import STARTS_DOCUMENT, UNSCORED, last_start
 from moe_jax.data.packing.held_out import Excerpt, Spans, complement, draw
-from moe_jax.data.packing.sequences import Cuts, count_cuts, packed_rows
+from moe_jax.data.packing.sequences import Cuts, count_cuts, pack_sequences
 from moe_jax.errors import require, require_ids
 
 FORMAT = 2
-"""Format 1 holds out its end, and lets a conversation go on in the next row."""
+"""Format 1 holds out its end, and lets a conversation go on in the next sequence."""
 
 Reseeds = tuple[tuple[int, int], ...]
 """The steps, counted from 0, at which a run took another seed, each with that seed."""
@@ -34,7 +34,7 @@ class Corpus:
     tokens: Any
     flags: Any
     has_conversations: bool = False
-    """An answer is of no use without its question, so rows then end where a document does."""
+    """An answer is of no use without its question, so sequences then end where a document does."""
     largest_id: int = 2**31 - 1
     """As recorded, and checked against the vocabulary. A compiled step cannot refuse an id."""
     validation_tokens: int = 0
@@ -83,46 +83,50 @@ class Corpus:
             f"{cuts}. Set that length, or give the files from which {config.path} was tokenized",
         )
 
-    def rows_per_epoch(self, length: int) -> int:
+    def sequences_per_epoch(self, length: int) -> int:
         return (
-            len(_packed_rows(self, length)) if self.has_conversations else -(-len(self) // length)
+            len(_pack_sequences(self, length))
+            if self.has_conversations
+            else -(-len(self) // length)
         )
 
     def shuffled_batch(
         self,
         step: int,
-        rows: int,
+        sequences: int,
         length: int,
         seed: int,
         part: slice = slice(None),
         reseeds: Reseeds = (),
     ) -> Batch:
-        """`part` of a step's rows: a function of the step alone, so a resumed run sees the same.
+        """`part` of a step's batch: a function of the step alone, so a resumed run sees the same.
 
-        Each epoch shuffles the rows. It cuts plain text, as a ring, at a new offset.
+        Each epoch shuffles the sequences. It cuts plain text, as a ring, at a new offset.
         """
-        whole = _packed_rows(self, length) if self.has_conversations else None
-        rows_per_epoch = self.rows_per_epoch(length)
-        seeds = ((0, seed), *((first * rows, new) for first, new in reseeds))
+        whole = _pack_sequences(self, length) if self.has_conversations else None
+        sequences_per_epoch = self.sequences_per_epoch(length)
+        seeds = ((0, seed), *((first * sequences, new) for first, new in reseeds))
         bounds = []
-        for row in range(step * rows, (step + 1) * rows)[part]:
-            epoch, place = divmod(row, rows_per_epoch)
-            offset, order = _shuffle(seeds, epoch, rows_per_epoch, length)
+        for sequence in range(step * sequences, (step + 1) * sequences)[part]:
+            epoch, place = divmod(sequence, sequences_per_epoch)
+            offset, order = _shuffle(seeds, epoch, sequences_per_epoch, length)
             start = offset + length * order[place]
             bounds.append((start, start + length) if whole is None else whole[order[place]])
         return self._batch(np.array(bounds), length)
 
-    def batches_in_order(self, rows: int, length: int, limit: int | None = None) -> Iterator[Batch]:
-        """Consecutive rows, at most `limit` of them. The last batch ends in padding."""
+    def batches_in_order(
+        self, sequences: int, length: int, limit: int | None = None
+    ) -> Iterator[Batch]:
+        """Consecutive sequences, at most `limit` of them. The last batch ends in padding."""
         if self.has_conversations:
-            bounds = _packed_rows(self, length)[:limit]
+            bounds = _pack_sequences(self, length)[:limit]
         else:
             starts = np.arange(0, len(self), length)[:limit]
             bounds = np.stack([starts, np.minimum(starts + length, len(self))], axis=1)
-        rows = min(rows, len(bounds))
-        for first in range(0, len(bounds), rows):
-            own = bounds[first : first + rows]
-            yield self._batch(np.pad(own, ((0, rows - len(own)), (0, 0))), length)
+        sequences = min(sequences, len(bounds))
+        for first in range(0, len(bounds), sequences):
+            own = bounds[first : first + sequences]
+            yield self._batch(np.pad(own, ((0, sequences - len(own)), (0, 0))), length)
 
     def first_question(self, limit: int) -> Int[np.ndarray, " tokens"]:
         """The tokens before the first target, or `limit` of them."""
@@ -140,7 +144,7 @@ class Corpus:
             cut = start if self.flags[start] & STARTS_DOCUMENT else cut
         return [(cut, len(self))]
 
-    def _batch(self, bounds: Int[np.ndarray, "rows 2"], length: int) -> Batch:
+    def _batch(self, bounds: Int[np.ndarray, "sequences 2"], length: int) -> Batch:
         index = bounds[:, :1] + np.arange(length)
         real, flags = index < bounds[:, 1:], np.asarray(self.flags[index % len(self)])
         segment_ids = 1 + np.cumsum(flags & STARTS_DOCUMENT, axis=1, dtype=np.int32)
@@ -150,18 +154,18 @@ class Corpus:
 
 
 @functools.lru_cache(maxsize=2)
-def _shuffle(seeds: Reseeds, epoch: int, rows: int, length: int) -> tuple[int, np.ndarray]:
-    """`seeds` counts in rows. One that comes inside the epoch shuffles only the rows to come."""
-    places = [(first - epoch * rows, seed) for first, seed in seeds]
+def _shuffle(seeds: Reseeds, epoch: int, sequences: int, length: int) -> tuple[int, np.ndarray]:
+    """`seeds` counts in sequences. One that comes inside the epoch shuffles only those to come."""
+    places = [(first - epoch * sequences, seed) for first, seed in seeds]
     # NumPy promises that this generator's stream never changes between releases.
     random = np.random.RandomState([[seed for place, seed in places if place <= 0][-1], epoch])
-    offset, order = random.randint(length), random.permutation(rows)
+    offset, order = random.randint(length), random.permutation(sequences)
     for place, seed in places:
-        if 0 < place < rows:
+        if 0 < place < sequences:
             order[place:] = np.random.RandomState([seed, epoch, place]).permutation(order[place:])
     return offset, order
 
 
 @functools.lru_cache(maxsize=2)
-def _packed_rows(corpus: Corpus, length: int) -> Int[np.ndarray, "rows 2"]:
-    return packed_rows(corpus.flags, length, cuts=corpus.format > 1)
+def _pack_sequences(corpus: Corpus, length: int) -> Int[np.ndarray, "sequences 2"]:
+    return pack_sequences(corpus.flags, length, cuts=corpus.format > 1)

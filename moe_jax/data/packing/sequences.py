@@ -1,4 +1,4 @@
-"""Packs conversations into rows, and counts what a row's end cuts off."""
+"""Packs conversations into sequences, and counts what a sequence's end cuts off."""
 
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from moe_jax.errors import require
 MAX_SHARE_CUT = 0.05
 
 
-def packed_rows(flags: Any, length: int, cuts: bool) -> Int[np.ndarray, "rows 2"]:
-    """Each row takes the next documents that fit. A longer text goes on in the next row.
+def pack_sequences(flags: Any, length: int, cuts: bool) -> Int[np.ndarray, "sequences 2"]:
+    """Each sequence takes the next documents that fit. A longer text goes on in the next one.
 
     With `cuts`, a longer conversation does not: an answer is of no use without its question.
     """
@@ -32,7 +32,7 @@ def packed_rows(flags: Any, length: int, cuts: bool) -> Int[np.ndarray, "rows 2"
                 stop = following = start + whole
             elif cuts and starts_conversation(window[0]):
                 following = next_start(flags, stop)
-        # A row that is all prompt would use up a step and teach nothing.
+        # A sequence that is all prompt would use up a step and teach nothing.
         if not window[1 : stop - start].all():
             edges += start, stop
         start = following
@@ -40,12 +40,12 @@ def packed_rows(flags: Any, length: int, cuts: bool) -> Int[np.ndarray, "rows 2"
 
 
 class Cuts(NamedTuple):
-    """What rows of some length lose of conversations."""
+    """What sequences of some length lose of conversations."""
 
     length: int
     samples: int
     lost_from: Int[np.ndarray, " places"]
-    """The targets that lie at each place past the row's end, or further."""
+    """The targets that lie at each place past the sequence's end, or further."""
     targets: int
     """Of all conversations."""
 

@@ -25,6 +25,7 @@ class TrainConfig:
     """Sequences per optimizer step, over all its micro-batches."""
     seq_len: int
     accumulation: int = 1
+    """Gradient accumulation: the micro-batches of a step."""
     seed: int = 0
 
     lora: LoRAConfig | None = None
