@@ -3,10 +3,14 @@
 from .errors import InputError as InputError
 from .hf import load_pretrained as load_pretrained
 from .hf import save_pretrained as save_pretrained
+from .kernels.attention import dense_attention as dense_attention
+from .kernels.chunks import Span as Span
 from .kernels.grouped_matmul import ExpertExtras as ExpertExtras
 from .kernels.grouped_matmul import ExpertMatrices as ExpertMatrices
 from .kernels.grouped_matmul import SwiGLU as SwiGLU
 from .kernels.grouped_matmul import apply_experts as apply_experts
+from .kernels.grouped_matmul import grouped_matmul as grouped_matmul
+from .kernels.sparse_attention import sparse_attention as sparse_attention
 from .layers.attention import Attention as Attention
 from .layers.attention import AttentionConfig as AttentionConfig
 from .layers.compressed import CompressedAttentionConfig as CompressedAttentionConfig

@@ -2,10 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from jax._src import config, core
 from jax._src import mesh as mesh_context
+
+JAX_VERSION = jax.__version__
 
 
 @contextlib.contextmanager
@@ -31,3 +34,39 @@ def vmapped_mesh_axes() -> frozenset[str]:
 def legacy_mesh() -> jax.sharding.Mesh:
     """The mesh of `with mesh:`, which is empty outside one."""
     return mesh_context.thread_resources.env.physical_mesh
+
+
+def has_mosaic_gpu() -> bool:
+    return jax.__version_info__ >= (0, 11, 2)
+
+
+def is_pallas_interpreted() -> bool:
+    return bool(config.pallas_tpu_interpret_mode_context_manager.value)
+
+
+# Pallas and tokamax are imported late: they take a while to load, and a CPU needs neither.
+
+
+def read_only_ref() -> Any:
+    """The type of a reference that inline Mosaic GPU code only reads. jax 0.12 can say so."""
+    from jax.experimental.pallas.mosaic_gpu import RefType
+
+    options: Any = {"write": False} if hasattr(RefType, "write") else {}
+    return RefType(**options)
+
+
+def teach_mosaic_gpu_to_add_tangents() -> None:
+    """An activation's gradient adds with a primitive of its own, which Pallas does not know."""
+    from jax._src.pallas.mosaic_gpu import lowering
+    from jax.extend.core.primitives import add_jaxvals_p
+
+    for rules in lowering.mosaic_lowering_rules.values():
+        if jax.lax.add_p in rules:
+            rules.setdefault(add_jaxvals_p, rules[jax.lax.add_p])
+
+
+def tokamax_mask(**bounds: Any) -> Any:
+    """Only the operation that takes this mask is public."""
+    from tokamax._src.ops.attention.base import Mask
+
+    return Mask(**bounds)

@@ -4,18 +4,12 @@ A loop's carry and a custom VJP's operands must have their final type from the s
 Outside `shard_map` these functions change nothing.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
-from jax.sharding import ManualAxisType
 from jaxtyping import Array
-
-from moe_jax._compat import check_vma
 
 Tree = TypeVar("Tree")
 
@@ -51,41 +45,3 @@ def vary_as_total(tree: Tree, like: Any, axes: tuple[str, ...]) -> Tree:
 
 def max_over(x: Array, axes: tuple[str, ...]) -> Array:
     return lax.pmax(x, axes) if axes else x
-
-
-def without_types(kernel: Callable[..., Tree], *operands: Any, **options: Any) -> Tree:
-    """Calls a Pallas kernel, which does not say how its result varies.
-
-    The kernel sees operands that seem not to vary, so it belongs under a custom VJP.
-    """
-    axes = varying_axes(operands)
-    plain = jax.tree.map(_forget.bind, operands) if axes else operands
-    with check_vma(False):
-        result = kernel(*plain, **options)
-    return vary(result, axes)
-
-
-def differentiable_without_types(
-    kernel: Callable[..., Tree], *operands: Any, **options: Any
-) -> Tree:
-    """The same, for a kernel that brings its own gradient."""
-    run = partial(kernel, **options)
-
-    @jax.custom_vjp
-    def call(operands: Any) -> Tree:
-        return without_types(run, *operands)
-
-    def backward(pull_back: Any, cotangent: Any) -> tuple[Any]:
-        def pull(pull_back: Any, cotangent: Any) -> Any:
-            floats = pull_back(cotangent)
-            return jax.tree.map(lambda d: None if d.dtype == jax.dtypes.float0 else d, floats)
-
-        return (without_types(pull, pull_back, cotangent),)
-
-    call.defvjp(lambda operands: without_types(partial(jax.vjp, run), *operands), backward)
-    return call(vary_together(operands))
-
-
-_forget = Primitive("forget_varying")
-_forget.def_abstract_eval(lambda x: x.update(manual_axis_type=ManualAxisType()))
-mlir.register_lowering(_forget, lambda _, x: [x])

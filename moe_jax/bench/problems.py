@@ -17,7 +17,7 @@ from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.grouped_matmul import ExpertMatrices, apply_experts
 from moe_jax.kernels.indexer import IndexInputs, select_entries
 from moe_jax.kernels.indexer.inputs import all_scores
-from moe_jax.kernels.sparse_attention import sparse_attention
+from moe_jax.kernels.sparse_attention import windowed_sparse_attention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ class SparseAttention(Problem):
 
     def call(self, implementation: Any, floats: Any, integers: Any) -> Array:
         (queries, window_kv, sink, entries), (lengths, chosen) = floats, integers
-        attend = partial(sparse_attention, window=self.window, scale=self.width**-0.5)
+        attend = partial(windowed_sparse_attention, window=self.window, scale=self.width**-0.5)
         operands = queries, window_kv, lengths, sink, entries, chosen
         return attend(*operands, unique_indices=True, implementation=implementation)[0]
 

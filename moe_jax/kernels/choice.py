@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax import lax
 
+from moe_jax._compat import JAX_VERSION, has_mosaic_gpu
 from moe_jax.kernels.common import Implementation, Kernel, UnsupportedError, check_implementation
-from moe_jax.kernels.devices import GPUS, architecture, current_device, has_mosaic_gpu
+from moe_jax.kernels.devices import GPUS, architecture, current_device
 from moe_jax.kernels.verdicts import verdict_for
 
 Result = TypeVar("Result")
@@ -135,7 +136,7 @@ def recording_choices() -> Iterator[dict[str, set[str]]]:
 
 def _lacks(name: str) -> str | None:
     if name in ("gpu", "ragged_dot_mgpu", "tokamax") and not has_mosaic_gpu():
-        return f"Python 3.12 and jax 0.11.2 or later, not jax {jax.__version__}"
+        return f"Python 3.12 and jax 0.11.2 or later, not jax {JAX_VERSION}"
     if name == "tokamax" and not all(map(find_spec, ("tokamax", "jax_triton", "triton"))):
         return "the cuda extra"
     return None

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from moe_jax.errors import require
+from moe_jax.kernels.autodiff import forward_mode_only
 from moe_jax.kernels.common import ceil_div, pad_axis
 from moe_jax.kernels.devices import device_class
 from moe_jax.manual_axes import vary_like
@@ -19,10 +21,27 @@ MASKED = -1e30
 
 
 class Span(NamedTuple):
-    """Each query sees the keys from `first` up to, but without, `stop`."""
+    """Each query sees the keys from `first` up to, but without, `stop`. Both are [batch, seq].
+
+    With `t` the query's index, causal attention is `Span(0, t + 1)`, a window of `w` has
+    `first = t + 1 - w`, and in a packed row `first` is where the query's document starts.
+    """
 
     first: Int[Array, "batch seq"]
     stop: Int[Array, "batch seq"]
+
+    def within(self, num_keys: int, shape: tuple[int, ...]) -> "Span":
+        """Checked, cut to the keys that exist, and broadcast to the queries' [batch, seq]."""
+        for name, bound in zip(self._fields, map(jnp.asarray, self), strict=True):
+            sizes = zip(bound.shape[::-1], shape[::-1], strict=False)
+            require(
+                jnp.issubdtype(bound.dtype, jnp.integer)
+                and bound.ndim <= len(shape)
+                and all(size in (1, wanted) for size, wanted in sizes),
+                f"span.{name} must be integers of shape {shape}, got {bound.dtype}{bound.shape}",
+            )
+        bounds = (jnp.clip(jnp.asarray(x, jnp.int32), 0, num_keys) for x in self)
+        return Span(*(jnp.broadcast_to(x, shape) for x in bounds))
 
     def mask(self, start: Array | int, size: int) -> Bool[Array, "batch seq size"]:
         keys = start + jnp.arange(size)
@@ -34,7 +53,8 @@ class Span(NamedTuple):
         first = jnp.min(self.first, where=sees_any, initial=jnp.iinfo(jnp.int32).max)
         stop = jnp.max(self.stop, where=sees_any, initial=0)
         carry = vary_like(carry, self)
-        return lax.fori_loop(first // size, -(-stop // size), lambda i, c: body(i * size, c), carry)
+        bounds = first // size, -(-stop // size)
+        return forward_mode_only(lax.fori_loop(*bounds, lambda i, c: body(i * size, c), carry))
 
 
 def even_chunk(length: int, at_most: int) -> int:

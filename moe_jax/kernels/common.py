@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from moe_jax.errors import InputError, require_choice
+from moe_jax._compat import standard_promotion
+from moe_jax.errors import InputError, require, require_choice
 
 Implementation = Literal[
     "reference", "xla", "gpu", "tpu", "tokamax", "cudnn", "ragged_dot_mgpu", "splash", "megablox"
@@ -42,6 +43,13 @@ class Kernel:
 
 def check_implementation(name: str | None) -> None:
     require_choice("implementation", name, (*get_args(Implementation), None))
+
+
+def require_floats(**arrays: Any) -> None:
+    for name, x in arrays.items():
+        require(
+            jnp.issubdtype(x.dtype, jnp.floating), f"{name} must be floating-point, got {x.dtype}"
+        )
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -88,6 +96,7 @@ def pick(x: Float[Array, "*rows n"], columns: Int[Array, "*rows k"]) -> Float[Ar
 
 
 @pick.defjvp
+@standard_promotion()
 def _pick_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     is_picked = primals[1][..., None] == jnp.arange(primals[0].shape[-1])
     return pick(*primals), jnp.where(is_picked, tangents[0][..., None, :], 0).sum(-1)

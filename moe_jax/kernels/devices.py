@@ -48,10 +48,6 @@ def is_absent() -> bool:
     return jax.devices()[0].device_kind != current_device().device_kind
 
 
-def has_mosaic_gpu() -> bool:
-    return jax.__version_info__ >= (0, 11, 2)
-
-
 def posing_as_the_default() -> contextlib.AbstractContextManager[Any]:
     """Libraries' kernels ask the default device about itself. An absent GPU answers instead."""
     stack, gpu = contextlib.ExitStack(), GPUS.get(architecture())

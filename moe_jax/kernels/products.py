@@ -1,4 +1,9 @@
-"""Matrix products with float32 results, arranged so that bfloat16 takes the fast path."""
+"""Matmuls with float32 results, arranged so that bfloat16 takes the fast path."""
+
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax.invariance import is_batch_invariant
+from moe_jax.kernels.autodiff import bilinear, not_differentiable
 from moe_jax.kernels.devices import device_class
 from moe_jax.manual_axes import vary_together
 
@@ -28,11 +34,20 @@ def outer_product(
     left: Float[Array, "rows a"], right: Float[Array, "rows b"]
 ) -> Float[Array, "a b"]:
     """`left.T @ right`."""
-    rows, width = left.shape
-    if left.dtype != jnp.bfloat16 or width % 64 or device_class() != "cpu":
+    if left.dtype != jnp.bfloat16 or left.shape[1] % 64 or device_class() != "cpu":
         return product("ra,rb->ab", left, right)
+    return _outer_in_strips(left, right)
+
+
+@partial(
+    bilinear,
+    left_gradient=lambda dy, right: product("rb,ab->ra", right, dy),
+    right_gradient=lambda dy, left: product("ra,ab->rb", left, dy),
+)
+def _outer_in_strips(left: Array, right: Array) -> Array:
     # jax 0.10 has a bfloat16 kernel only for an untransposed left side. Transposing integers
     # hides the transposition from it, and strips of 64 columns keep it in cache.
+    rows, width = left.shape
     strips = as_bits(left, left.dtype).reshape(rows, width // 64, 64).swapaxes(0, 1)
     strips = lax.optimization_barrier(lax.optimization_barrier(strips).swapaxes(1, 2))
     return product("ar,rb->ab", strips.reshape(width, rows).view(left.dtype), right)
@@ -40,8 +55,8 @@ def outer_product(
 
 def project(x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"]) -> Float[Array, "*tokens b"]:
     """`x @ matrix` with operands in `x.dtype`, in the backward pass too."""
-    rows, matrix = vary_together((x.reshape(-1, x.shape[-1]), matrix))
-    y = _matmul(rows, matrix) if x.dtype.itemsize >= 4 else _narrow_matmul(rows, matrix)
+    matmul = _matmul if x.dtype.itemsize >= 4 else _narrow_matmul(x.dtype)
+    y = matmul(*vary_together((x.reshape(-1, x.shape[-1]), matrix)))
     return y.reshape(*x.shape[:-1], matrix.shape[1])
 
 
@@ -58,19 +73,20 @@ def _matmul(rows: Array, matrix: Array) -> Array:
     return product("ra,ab->rb", rows, matrix.astype(rows.dtype))
 
 
-def _narrow_backward(operands: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    # Left in float32, the cotangent would promote both products, at half the speed or less.
-    rows, matrix = operands
-    dy = dy.astype(rows.dtype)
-    drows = product("rb,ab->ra", dy, matrix.astype(rows.dtype))
-    dmatrix = outer_product(rows, dy)
-    if device_class() == "cpu":  # jax 0.10 would fold a head's transposition in, and fail to run.
-        dmatrix = lax.optimization_barrier(dmatrix)
-    return drows.astype(rows.dtype), dmatrix.astype(matrix.dtype)
+def _rows_gradient(dtype: Any, dy: Array, matrix: Array) -> Array:
+    # Left in float32, the cotangent would promote both matmuls, at half the speed or less.
+    return product("rb,ab->ra", dy.astype(dtype), matrix.astype(dtype))
 
 
-_narrow_matmul = jax.custom_vjp(_matmul)
-_narrow_matmul.defvjp(lambda *operands: (_matmul(*operands), operands), _narrow_backward)
+def _matrix_gradient(dy: Array, rows: Array) -> Array:
+    dmatrix = outer_product(rows, dy.astype(rows.dtype))
+    # On CPU, jax 0.10 would fold a head's transposition in, and fail to run.
+    return lax.optimization_barrier(dmatrix) if device_class() == "cpu" else dmatrix
+
+
+@functools.cache
+def _narrow_matmul(dtype: Any) -> Callable[[Array, Array], Array]:
+    return bilinear(_matmul, partial(_rows_gradient, dtype), _matrix_gradient)
 
 
 def exact_project(
@@ -78,12 +94,16 @@ def exact_project(
 ) -> Float[Array, "*tokens b"]:
     """`x @ matrix` to float32's precision. By default, accelerators round to 8 or 11 bits."""
     if x.dtype == jnp.bfloat16 and device_class() != "cpu" and not is_batch_invariant():
-        rows, matrix = vary_together((x.reshape(-1, x.shape[-1]), matrix.astype(jnp.float32)))
+        rows, matrix = x.reshape(-1, x.shape[-1]), matrix.astype(jnp.float32)
         return _in_three_parts(rows, matrix).reshape(*x.shape[:-1], matrix.shape[1])
     return jnp.matmul(x.astype(jnp.float32), matrix, precision=lax.Precision.HIGHEST)
 
 
-@jax.custom_vjp
+@partial(
+    bilinear,
+    left_gradient=partial(_rows_gradient, jnp.bfloat16),  # It is rounded to that in any case.
+    right_gradient=lambda dy, rows: _in_three_parts(rows.T, dy),
+)
 def _in_three_parts(rows: Array, matrix: Array) -> Array:
     """A float32 is the sum of three bfloat16s, which tensor cores multiply exactly."""
     parts = []
@@ -94,17 +114,10 @@ def _in_three_parts(rows: Array, matrix: Array) -> Array:
     return high + (middle + low)
 
 
-def _three_parts_backward(operands: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
-    # The rows' gradient is rounded to bfloat16 in any case.
-    return _narrow_backward(operands, dy)[0], _in_three_parts(operands[0].T, dy)
-
-
-_in_three_parts.defvjp(lambda *x: (_in_three_parts(*x), x), _three_parts_backward)
-
-
 def as_bits(x: Array, dtype: jnp.dtype) -> Array:
     """`x` in `dtype`, for a buffer that a loop updates; `.view(dtype)` reads it back.
 
     On CPU, jax 0.10 rewrites a whole bfloat16 buffer to update a slice, but not an integer one.
     """
-    return x.astype(dtype).view(jnp.uint16 if dtype == jnp.bfloat16 else dtype)
+    x = x.astype(dtype)
+    return not_differentiable(x).view(jnp.uint16) if dtype == jnp.bfloat16 else x

@@ -13,6 +13,8 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
+from moe_jax._compat import standard_promotion
+
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def sum_over_chunks(
@@ -22,6 +24,7 @@ def sum_over_chunks(
     return lax.map(lambda own: term(table, *own), (chunks, labels)).sum()
 
 
+@standard_promotion()
 def _jvp(term: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     table, *chunks_and_labels = primals
     is_live = [not isinstance(tangent, SymbolicZero) for tangent in tangents[:2]]

@@ -84,10 +84,12 @@ def as_support(visible: Array | Span, num_entries: int) -> Support:
     return Selected(visible, (visible >= 0) & (visible < num_entries))
 
 
-def without_repeats(indices: Int[Array, "batch seq k"]) -> Int[Array, "batch seq k"]:
+def without_repeats(indices: Int[Array, "*queries k"]) -> Int[Array, "*queries k"]:
     """In falling order, with -1 in place of each repeat."""
     indices = -jnp.sort(-indices)
-    is_repeat = jnp.pad(indices[..., 1:] == indices[..., :-1], ((0, 0), (0, 0), (1, 0)))
+    is_repeat = jnp.pad(
+        indices[..., 1:] == indices[..., :-1], [(0, 0)] * (indices.ndim - 1) + [(1, 0)]
+    )
     return jnp.where(is_repeat, -1, indices)
 
 

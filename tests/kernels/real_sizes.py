@@ -10,7 +10,7 @@ import moe_jax as mj
 from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.indexer import IndexInputs, select_entries
-from moe_jax.kernels.sparse_attention import sparse_attention
+from moe_jax.kernels.sparse_attention import windowed_sparse_attention
 from moe_jax.sharding import Layout
 from moe_jax.sharding.weights import weight_specs
 
@@ -39,7 +39,7 @@ def experts(d_model, d_expert, count, k, limit, stored, implementation):
 def attention(heads, entries, top_k, implementation):
     def attend(*operands):
         options = {"window": 128, "scale": 512**-0.5, "implementation": implementation}
-        return sparse_attention(*operands, unique_indices=True, **options)[0]
+        return windowed_sparse_attention(*operands, unique_indices=True, **options)[0]
 
     visible = ints(1, TOKENS, top_k) if top_k else Span(ints(1, TOKENS), ints(1, TOKENS))
     window = half(1, TOKENS, 512), ints(1, TOKENS)

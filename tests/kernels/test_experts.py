@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from moe_jax import ExpertExtras, ExpertMatrices, InputError, SwiGLU, apply_experts
 from moe_jax.kernels.choice import find_kernel
 from moe_jax.kernels.grouped_matmul import cpu, grouped
+from moe_jax.kernels.grouped_matmul.api import apply_within
 from moe_jax.kernels.grouped_matmul.megablox import Kernels as Megablox
-from moe_jax.kernels.grouped_matmul.xla import BatchedProducts
+from moe_jax.kernels.grouped_matmul.mlp import is_elementwise
+from moe_jax.kernels.grouped_matmul.xla import BatchedMatmuls
 from tests.helpers import assert_close, normal, temporaries, value_and_grads
 from tests.kernels.back_ends import (
     ON_GPUS,
@@ -28,7 +30,7 @@ from tests.kernels.back_ends import (
 
 
 @dataclasses.dataclass(frozen=True)
-class Poisoned(BatchedProducts):
+class Poisoned(BatchedMatmuls):
     """Leaves NaN past the last group, as a kernel that does not write there may."""
 
     def ragged_matmul(self, rows, matrices, sizes, **options):
@@ -47,13 +49,14 @@ def through(kernel):
 
 BACK_ENDS = {
     "cpu": apply_experts,
-    "batched": through(BatchedProducts()),
+    "batched": through(BatchedMatmuls()),
     "poisoned": through(Poisoned(row_multiple=16)),
     "megablox": through(Megablox(row_multiple=32)),
     "gpu": partial(apply_experts, implementation="gpu"),
     "tpu": partial(apply_experts, implementation="tpu"),
 }
 EVERY_BACK_END = ["cpu", "batched", "poisoned", "megablox", TOKAMAX, *PALLAS]
+GPU_WITHOUT_EXTRAS = pytest.param("gpu", False, marks=PALLAS[0].marks)
 
 
 def problem(tokens, k, experts, d_model, d_expert, dtype=jnp.float32, seed=0):
@@ -147,6 +150,39 @@ def test_biases_and_adapters(back_end, parts):
     expected = run("reference", experts, *inputs, activation=activation)
     assert_agrees(actual, expected, back_end)
     assert actual[1][2].gate.any() == ("left" not in parts)
+
+
+def relu_squared(x):
+    return jnp.square(jax.nn.relu(x))
+
+
+@pytest.mark.parametrize(
+    ("back_end", "has_extras"),
+    [("cpu", False), ("cpu", True), ("poisoned", True), ("tpu", False), GPU_WITHOUT_EXTRAS],
+)
+def test_plain_experts_equal_their_formula(back_end, has_extras):
+    experts = ROUTINGS["some none"](np.random.default_rng(0))
+    x, weights, matrices = problem(*experts.shape, 5, 19, 13)
+
+    def small(seed, up, down):
+        return ExpertMatrices(None, 0.3 * normal(seed, 5, *up), 0.3 * normal(seed + 1, 5, *down))
+
+    extras = small(5, (13,), (19,)), small(7, (19, 3), (13, 3)), small(9, (3, 13), (3, 19))
+    extras = ExpertExtras(*extras * has_extras)
+
+    def formula(x, weights, matrices, extras):
+        up, down, biases = matrices.up, matrices.down, (0, 0)
+        if has_extras:
+            up = jax.lax.stop_gradient(up) + extras.left.up @ extras.right.up
+            down = jax.lax.stop_gradient(down) + extras.left.down @ extras.right.down
+            biases = extras.bias.up[experts], extras.bias.down[experts]
+        hidden = relu_squared(jnp.einsum("td,tkdf->tkf", x, up[experts]) + biases[0])
+        outputs = jnp.einsum("tkf,tkfd->tkd", hidden, down[experts]) + biases[1]
+        return jnp.einsum("tkd,tk->td", outputs, weights * (experts >= 0))
+
+    inputs = rounded(back_end, (x, weights, matrices._replace(gate=None), extras))
+    actual = run(back_end, experts, *inputs, activation=relu_squared)
+    assert_agrees(actual, value_and_grads(formula, *inputs), back_end)
 
 
 @pytest.mark.parametrize("variant", range(2))
@@ -253,6 +289,20 @@ def test_bad_arguments_are_named():
         apply_experts(x, experts, weights, matrices, activation=_normed, implementation="tpu")
 
 
+def test_an_activation_that_does_not_fit_the_experts_is_named():
+    (x, weights, matrices), experts = problem(3, 2, 3, 8, 4), np.zeros((3, 2), int)
+    plain = partial(apply_experts, x, experts, weights, matrices._replace(gate=None))
+    for activation in (SwiGLU(), _normed):
+        with pytest.raises(InputError, match="plain experts have no gate"):
+            plain(activation=activation)
+    with pytest.raises(InputError, match="must keep the hidden width"):
+        plain(activation=jax.nn.glu)
+    with pytest.raises(InputError, match=r"extras\.bias\.gate must be None"):
+        plain(ExpertExtras(bias=jax.tree.map(lambda m: m[:, 0], matrices)), activation=jnp.tanh)
+    assert is_elementwise(relu_squared, gated=False)
+    assert not is_elementwise(jax.nn.softmax, gated=False)
+
+
 def _normed(gate, up):
     return jax.nn.softmax(gate) * up
 
@@ -262,4 +312,6 @@ def test_an_activation_of_one_argument_is_applied_to_the_gate(function):
     (x, weights, matrices), experts = problem(5, 1, 1, 8, 4), np.zeros((5, 1), int)
     gate, up, down = (matrix[0] for matrix in matrices)
     expected = weights * (function(x @ gate) * (x @ up)) @ down
-    assert_close(apply_experts(x, experts, weights, matrices, activation=function), expected)
+    options = {"activation": function, "implementation": None, "layer": None}
+    actual = apply_within(5, x, experts, weights, matrices, ExpertExtras(), **options)
+    assert_close(actual, expected)

@@ -7,7 +7,7 @@ from flax import nnx
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
 from moe_jax import ExpertMatrices, InputError, MoE, RouterConfig, apply_experts
-from moe_jax.kernels.devices import has_mosaic_gpu
+from moe_jax._compat import has_mosaic_gpu
 
 
 @pytest.fixture(autouse=True)

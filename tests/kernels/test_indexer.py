@@ -12,7 +12,7 @@ from moe_jax.kernels.indexer import (
     indexer_loss,
     select_entries,
 )
-from moe_jax.kernels.sparse_attention import sparse_attention
+from moe_jax.kernels.sparse_attention import windowed_sparse_attention
 from tests.helpers import assert_close, normal
 from tests.kernels.back_ends import PALLAS, cast, dtype_for, running
 
@@ -32,7 +32,7 @@ def test_vectors(name, implementation):
     )
     np.testing.assert_array_equal(selected, case["indices"])
 
-    _, local_log_mass = sparse_attention(
+    _, local_log_mass = windowed_sparse_attention(
         case["q"], case["window_kv"], seen, case["sink"], window=int(case["window"]), scale=scale
     )
     teacher = Teacher(case["q"], local_log_mass, case["compressed_kv"])

@@ -1,13 +1,15 @@
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import moe_jax as mj
 from moe_jax.kernels.choice import find_kernel
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.sparse_attention import sparse_attention
+from moe_jax.kernels.sparse_attention import windowed_sparse_attention
 from tests.helpers import assert_close, normal, value_and_grads
 from tests.kernels.back_ends import PALLAS, assert_agrees, cast, dtype_for, running
 
@@ -28,7 +30,7 @@ def run(implementation, length, window, history, visible, count, dtype=jnp.float
     def attend(queries, window_kv, sink, entries):
         options = {"window": window, "scale": shape[1] ** -0.5, "implementation": implementation}
         entries = None if visible is None else entries
-        output, log_mass = sparse_attention(
+        output, log_mass = windowed_sparse_attention(
             queries.astype(dtype), window_kv, lengths, sink, entries, visible, **options
         )
         return jnp.concatenate([output, log_mass[..., None]], axis=-1)
@@ -86,7 +88,7 @@ def test_nan_in_an_entry_that_nobody_chose_stays_there(back_end):
     def attend(entries):
         chosen, options = np.array([[[-1, 3], [-1, -1]]]), {"window": 2, "scale": 1.0}
         operands = queries, kv, np.array([[1, 2]]), np.zeros(3), entries, chosen
-        return sparse_attention(*operands, implementation=back_end, **options)[0]
+        return windowed_sparse_attention(*operands, implementation=back_end, **options)[0]
 
     with running(back_end):
         poisoned = jnp.full_like(entries, jnp.nan).at[0, 3].set(entries[0, 3])
@@ -96,7 +98,7 @@ def test_nan_in_an_entry_that_nobody_chose_stays_there(back_end):
 @pytest.mark.parametrize("implementation", ["reference", "xla"])
 def test_one_query_by_hand(implementation):
     query, window_kv, entries = np.ones((1, 1, 1, 1)), [[[9.0], [1.0], [2.0]]], [[[3.0], [9.0]]]
-    output, log_mass = sparse_attention(
+    output, log_mass = windowed_sparse_attention(
         *map(np.array, (query, window_kv, [[2]], [0.5], entries, [[[-1, 0, 0]]])),
         window=3,
         scale=1.0,
@@ -105,3 +107,48 @@ def test_one_query_by_hand(implementation):
     e = np.exp([1.0, 2.0, 3.0])
     assert output.item() == pytest.approx(e @ [1, 2, 3] / (e.sum() + np.exp(0.5)))
     assert log_mass.item() == pytest.approx(np.log(e[:2].sum() + np.exp(0.5)))
+
+
+@pytest.mark.parametrize(
+    ("back_end", "kv_heads", "per_head", "count"),
+    [
+        ("xla", 2, True, 40),
+        ("xla", 2, False, 9),
+        ("reference", 1, False, 9),
+        pytest.param("tpu", 1, False, 40, marks=pytest.mark.slow),
+    ],
+)
+def test_top_k_attention_equals_jax_with_a_mask(back_end, kv_heads, per_head, count):
+    indices = np.random.default_rng(0).integers(-3, count, (2, 7, kv_heads, 4))
+    indices[..., 0] = np.arange(7)[:, None]
+    indices = indices if per_head else indices[:, :, :1]
+    mask = (indices[..., None] == np.arange(count)).any(3).swapaxes(1, 2)
+    mask = mask.repeat(4 // mask.shape[1], axis=1)
+    kernel = back_end
+    if back_end == "tpu":  # The interpreter takes long over each row of a block.
+        kernel = dataclasses.replace(find_kernel("sparse_attention", "tpu"), block=8)
+
+    def ours(*qkv):
+        own = indices if per_head else indices[:, :, 0]
+        return mj.sparse_attention(*qkv, own, implementation=kernel)
+
+    qkv = normal(0, 2, 7, 4, 8), normal(1, 2, count, kv_heads, 8), normal(2, 2, count, kv_heads, 8)
+    with running(back_end):
+        actual = jax.block_until_ready(value_and_grads(ours, *qkv))
+    assert_close(actual, value_and_grads(partial(jax.nn.dot_product_attention, mask=mask), *qkv))
+
+
+def test_a_query_without_keys_gives_zeros_and_bad_arguments_are_named():
+    queries, keys, indices = normal(0, 1, 2, 3, 4), normal(1, 1, 5, 4), np.array([[[-1], [2]]])
+    output = mj.sparse_attention(queries, keys, keys[..., :3], indices)
+    assert_close(output[0], np.stack([np.zeros((3, 3)), np.tile(keys[0, 2, :3], (3, 1))]))
+    for arguments, message in [
+        ((queries[0], keys, None, indices), "queries must be"),
+        ((queries, keys[..., :3], None, indices), "keys must have shape"),
+        ((queries, keys, keys[:, :4], indices), "values must have shape"),
+        ((queries, normal(1, 1, 5, 2, 4), None, indices), "2 heads must divide"),
+        ((queries, keys, None, indices[0]), "indices must be integers of shape"),
+        ((queries, keys, None, indices * 1.0), "indices must be integers of shape"),
+    ]:
+        with pytest.raises(mj.InputError, match=message):
+            mj.sparse_attention(*arguments)

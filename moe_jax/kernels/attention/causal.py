@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int
 
 from moe_jax.kernels.chunks import Span, over_chunks
 from moe_jax.kernels.common import Kernel, pad_axis, round_up, trim_to
-from moe_jax.manual_axes import differentiable_without_types
+from moe_jax.kernels.external import differentiable_without_types
 
 MASKED_CHUNK = 2048
 

@@ -1,22 +1,21 @@
 """tokamax's FlashAttention for GPUs, which takes each query's first and last key."""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import tokamax
 from jaxtyping import Array
-from tokamax._src.ops.attention.base import Mask  # Only the operation that takes it is public.
 from tokamax.ops import gpu
 
+from moe_jax._compat import tokamax_mask
 from moe_jax.kernels.attention.causal import Causal
+from moe_jax.kernels.autodiff import with_backward_pass
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import GPU_DTYPES, Kernel, pad_to_multiples, trim_to
 from moe_jax.kernels.devices import architecture, posing_as_the_default
+from moe_jax.kernels.external import without_types
 from moe_jax.kernels.tags import tag
-from moe_jax.manual_axes import without_types
 
 WIDEST_IN_MOSAIC = {"hopper": 256, "blackwell": 128}
 
@@ -42,11 +41,6 @@ class Kernels(Kernel):
         if width <= WIDEST_IN_MOSAIC.get(architecture(), 0):
             return gpu.PallasMosaicFlashAttention()
         return gpu.PallasTritonFlashAttention()
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
-def _attend(qkv: Any, span: Span, sink: Any, operation: Any, scale: float, is_causal: bool) -> Any:
-    return _forward(qkv, span, sink, operation, scale, is_causal)[0]
 
 
 def _forward(qkv: Any, span: Span, sink: Any, operation: Any, scale: float, is_causal: bool) -> Any:
@@ -77,7 +71,7 @@ def _backward(operation: Any, scale: float, is_causal: bool, saved: Any, doutput
     return dqkv, None, dsink
 
 
-_attend.defvjp(_forward, _backward)
+_attend = with_backward_pass(_forward, _backward, static_argnums=(3, 4, 5))
 
 
 def _call(run: Any, *operands: Any) -> Any:
@@ -89,4 +83,4 @@ def _call(run: Any, *operands: Any) -> Any:
 def _options(span: Span, scale: float, is_causal: bool) -> dict[str, Any]:
     # The backward pass skips the blocks above the diagonal only if it is told so, without an end.
     ends = {"is_causal": True} if is_causal else {"k_end": span.stop[:, None]}
-    return {"mask": Mask(k_start=span.first[:, None], **ends), "logits_scale": scale}
+    return {"mask": tokamax_mask(k_start=span.first[:, None], **ends), "logits_scale": scale}

@@ -1,25 +1,17 @@
 """FlashAttention (Dao et al. 2022, arXiv:2205.14135) as XLA loops that skip unseen blocks."""
 
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array
 
+from moe_jax.kernels.autodiff import with_backward_pass
 from moe_jax.kernels.chunks import MASKED, Span, add_rows, even_chunk, over_chunks, slice_rows
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.products import product
 from moe_jax.kernels.softmax import RunningSoftmax
 from moe_jax.kernels.tags import tag
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(5,))
-def attend(
-    queries: Array, keys: Array, values: Array, span: Span, sink: Array | None, scale: float
-) -> Array:
-    return _forward(queries, keys, values, span, sink, scale)[0]
 
 
 def _forward(
@@ -80,7 +72,7 @@ def _backward(scale: float, residuals: Any, doutput: Array) -> tuple[Any, ...]:
     return dqueries, dkeys, dvalues, None, dsink
 
 
-attend.defvjp(_forward, _backward)
+attend = with_backward_pass(_forward, _backward, static_argnums=(5,))
 
 
 def _block_size(length: int) -> int:

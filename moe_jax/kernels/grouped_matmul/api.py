@@ -1,33 +1,90 @@
-"""The public function, and its choice of back end."""
+"""The public functions, and their choice of back end."""
 
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from moe_jax.errors import require, require_shape
+from moe_jax._compat import standard_promotion
+from moe_jax.errors import require, require_ids, require_shape
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.choice import run_chosen
-from moe_jax.kernels.common import Implementation, Kernel
+from moe_jax.kernels.common import Implementation, Kernel, require_floats
 from moe_jax.kernels.devices import device_class
-from moe_jax.kernels.grouped_matmul import cpu, grouped, reference
+from moe_jax.kernels.grouped_matmul import cpu, grouped, reference, sorted_rows
+from moe_jax.kernels.grouped_matmul.backend import Fused
 from moe_jax.kernels.grouped_matmul.mlp import (
     Activation,
     ExpertExtras,
     ExpertMatrices,
     SwiGLU,
-    gated,
+    check_activation,
     is_elementwise,
 )
-from moe_jax.kernels.grouped_matmul.products import Fused
 from moe_jax.kernels.grouped_matmul.sorting import most_rows
-from moe_jax.kernels.grouped_matmul.xla import BatchedProducts
+from moe_jax.kernels.grouped_matmul.xla import BatchedMatmuls
 from moe_jax.manual_axes import vary_together
 
 
-@partial(jax.jit, static_argnames=("activation", "implementation"))
+@standard_promotion()
+def grouped_matmul(
+    rows: Float[Array, "rows a"],
+    matrices: Float[Array, "groups a b"],
+    group_sizes: Int[Array, " groups"],
+    *,
+    implementation: Implementation | Kernel | None = None,
+) -> Float[Array, "rows b"]:
+    """A grouped GEMM: the first `group_sizes[0]` rows times `matrices[0]`, and so on.
+
+    The work follows the rows that are in a group. Every mode and order of differentiation works.
+
+    Args:
+        rows: [rows, a], sorted by group, as `dispatch` returns them.
+        matrices: [groups, a, b]. They are cast to the rows' dtype; sums are in float32.
+        group_sizes: [groups]. An empty group's matrix gets a gradient of exactly zero.
+        implementation: a kernel's name, which runs or raises; None picks one for the device.
+
+    Returns:
+        [rows, b] in the rows' dtype. Rows past the last group are never read, and give zeros.
+    """
+    group_sizes = np.asarray(group_sizes) if isinstance(group_sizes, list | tuple) else group_sizes
+    require(rows.ndim == 2, f"rows must be [rows, a], got {rows.shape}")
+    require(matrices.ndim == 3, f"matrices must be [groups, a, b], got {matrices.shape}")
+    require_floats(rows=rows, matrices=matrices)
+    require_shape("matrices", matrices, (len(matrices), rows.shape[1], matrices.shape[2]))
+    require_shape("group_sizes", group_sizes, (len(matrices),))
+    require_ids("group_sizes", group_sizes, len(rows) + 1)
+    if not isinstance(group_sizes, jax.core.Tracer):
+        total = np.sum(np.asarray(group_sizes))
+        require(total <= len(rows), f"group_sizes add up to {total}, but rows has {len(rows)}")
+    return _grouped_matmul(rows, matrices, group_sizes, implementation)
+
+
+@partial(jax.jit, static_argnames="implementation")
+@jax.named_scope("experts")
+def _grouped_matmul(
+    rows: Array, matrices: Array, sizes: Array, implementation: Implementation | Kernel | None
+) -> Array:
+    # Traced sizes cannot be refused, so they are cut off where a kernel would leave its arrays.
+    stops = jnp.minimum(jnp.cumsum(jnp.clip(sizes.astype(jnp.int32), 0, len(rows))), len(rows))
+    operands = vary_together((rows, matrices, jnp.diff(stops, prepend=0)))
+    if implementation == "reference" or not (rows.size and matrices.size):
+        return reference.grouped_matmul(*operands)
+
+    def in_groups(kernel: Any, *operands: Array) -> Array:
+        if kernel:
+            _require_fit(kernel, rows.dtype, len(rows), len(matrices), max(matrices.shape[1:]))
+        return sorted_rows.matmul(kernel or BatchedMatmuls(), *operands)
+
+    on_cpu = partial(sorted_rows.matmul, None)
+    if is_batch_invariant():
+        return on_cpu(*operands)
+    return run_chosen("experts", implementation, in_groups, *operands, on_cpu=on_cpu)
+
+
 def apply_experts(
     x: Float[Array, "tokens d_model"],
     experts: Int[Array, "tokens k"],
@@ -41,25 +98,25 @@ def apply_experts(
 ) -> Float[Array, "tokens d_model"]:
     """`y[t] = sum_j weights[t, j] * expert[experts[t, j]](x[t])`; no token is dropped.
 
-    An id that names no expert, such as -1, adds nothing and costs no matrix work. Products
+    An expert is `activation(x @ gate, x @ up) @ down`; an activation of one argument takes the
+    gate, and its result multiplies `x @ up`. With `gate=None` it is `activation(x @ up) @ down`.
+
+    An id that names no expert, such as -1, adds nothing and costs no matrix work. Matmuls
     run in `x.dtype` and accumulate in float32; the matrices may be stored in another dtype.
     An `implementation` asked for by name runs or raises; None picks one for the device.
 
     With `layer`, the matrices are a stack of layers and there is no gradient. A CPU then
     reads only the chosen experts, where slicing the layer would copy them all.
     """
-    options: Any = {
-        "activation": gated(activation),
-        "implementation": implementation,
-        "layer": layer,
-    }
+    options: Any = {"activation": activation, "implementation": implementation, "layer": layer}
     return apply_within(experts.size, x, experts, weights, matrices, extras, **options)
 
 
-@partial(jax.jit, static_argnames=("room", "activation", "implementation"))
+@standard_promotion()
+@partial(jax.jit, static_argnames=("max_rows", "activation", "implementation"))
 @jax.named_scope("experts")
 def apply_within(
-    room: int,
+    max_rows: int,
     x: Array,
     experts: Array,
     weights: Array,
@@ -70,11 +127,12 @@ def apply_within(
     implementation: Implementation | Kernel | None,
     layer: Array | None,
 ) -> Array:
-    """`apply_experts` with buffers for only `room` assignments. No more ids may name an expert."""
+    """`apply_experts` with buffers for `max_rows` assignments. No more ids may name an expert."""
     stacks = matrices
     if layer is not None:
-        matrices = ExpertMatrices(*(stack[layer] for stack in stacks))
-        extras = jax.tree.map(lambda stack: stack[layer], extras)
+        matrices, extras = jax.tree.map(lambda stack: stack[layer], (stacks, extras))
+    is_gated = matrices.gate is not None
+    check_activation(activation, is_gated)
     _check_shapes(x, experts, weights, matrices)
     _check_extras(matrices, extras)
     if not experts.size:
@@ -88,44 +146,56 @@ def apply_within(
     def on_cpu(*operands: Any) -> Array:
         if layer is not None and device_class() == "cpu":
             tokens, ids, shares, *_ = operands
-            return cpu.apply_layer(tokens, ids, shares, stacks, extras, activation, room, layer)
-        return cpu.apply_experts(*operands, activation, room)
+            own = stacks, extras, activation, max_rows
+            return cpu.apply_layer(tokens, ids, shares, *own, layer=layer)
+        return cpu.apply_experts(*operands, activation, max_rows)
 
     def in_groups(kernel: Any, *operands: Any) -> Array:
-        num_experts, d_model, d_expert = matrices.gate.shape
+        num_experts, d_model, d_expert = matrices.up.shape
         if kernel:
-            kernel.require_dtype(x.dtype)
-            is_fused, rows = isinstance(kernel, Fused), most_rows(room, num_experts, kernel.tile)
-            if rows * max(d_model, d_expert if is_fused else 2 * d_expert) >= 2**31:
-                kernel.require_support("its sorted rows would pass 2**31 elements")
-            if is_fused and not is_elementwise(activation):
+            is_fused = isinstance(kernel, Fused)
+            width = max(d_model, d_expert * (1 if is_fused else len(matrices.first_layer)))
+            _require_fit(kernel, x.dtype, max_rows, num_experts, width)
+            if is_fused and not is_elementwise(activation, is_gated):
                 kernel.require_support("the activation must be elementwise")
-        return grouped.apply_experts(*operands, activation, room, kernel or BatchedProducts())
+        return grouped.apply_experts(*operands, activation, max_rows, kernel or BatchedMatmuls())
 
     if is_batch_invariant():  # That loop fixes the order of every sum.
         return on_cpu(*operands)
     return run_chosen("experts", implementation, in_groups, *operands, on_cpu=on_cpu)
 
 
+def _require_fit(kernel: Any, dtype: Any, rows: int, groups: int, width: int) -> None:
+    kernel.require_dtype(dtype)
+    if most_rows(rows, groups, kernel.tile) * width >= 2**31:
+        kernel.require_support("its sorted rows would pass 2**31 elements")
+
+
 def _check_shapes(x: Array, experts: Array, weights: Array, matrices: ExpertMatrices) -> None:
     require(x.ndim == 2, f"x must be [tokens, d_model], got {x.shape}")
-    require(jnp.issubdtype(x.dtype, jnp.floating), f"x must be floating-point, got {x.dtype}")
+    require_floats(x=x)
     require(experts.size < 2**31, f"tokens * k must be under 2**31, got {experts.size}")
-    num_experts, d_model, d_expert = len(matrices.gate), x.shape[1], matrices.gate.shape[-1]
+    num_experts, d_model, d_expert = len(matrices.up), x.shape[1], matrices.up.shape[-1]
     require_shape("experts", experts, (len(x), experts.shape[-1]))
     require_shape("weights", weights, experts.shape)
-    require_shape("matrices.gate", matrices.gate, (num_experts, d_model, d_expert))
-    require_shape("matrices.up", matrices.up, matrices.gate.shape)
+    require_shape("matrices.up", matrices.up, (num_experts, d_model, d_expert))
+    if matrices.gate is not None:
+        require_shape("matrices.gate", matrices.gate, matrices.up.shape)
     require_shape("matrices.down", matrices.down, (num_experts, d_expert, d_model))
 
 
 def _check_extras(matrices: ExpertMatrices, extras: ExpertExtras) -> None:
     require((extras.left is None) == (extras.right is None), "pass extras.left and .right together")
-    for i, name in enumerate(matrices._fields):
-        num_experts, inputs, outputs = matrices[i].shape
-        if extras.bias is not None:
-            require_shape(f"extras.bias.{name}", extras.bias[i], (num_experts, outputs))
-        if extras.left is not None and extras.right is not None:
-            rank = extras.left[i].shape[-1]
-            require_shape(f"extras.left.{name}", extras.left[i], (num_experts, inputs, rank))
-            require_shape(f"extras.right.{name}", extras.right[i], (num_experts, rank, outputs))
+    for name, matrix in matrices._asdict().items():
+        own = {part: getattr(x, name) for part, x in extras._asdict().items() if x is not None}
+        for part, array in own.items():
+            require(
+                (array is None) == (matrix is None),
+                f"extras.{part}.{name} must be None where matrices.{name} is, and only there",
+            )
+        if matrix is not None:
+            num_experts, inputs, outputs = matrix.shape
+            rank = own["left"].shape[-1] if "left" in own else 0
+            shapes = {"bias": (outputs,), "left": (inputs, rank), "right": (rank, outputs)}
+            for part, array in own.items():
+                require_shape(f"extras.{part}.{name}", array, (num_experts, *shapes[part]))

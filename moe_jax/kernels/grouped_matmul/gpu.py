@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from moe_jax.kernels.common import GPU_DTYPES, largest_tile
-from moe_jax.kernels.grouped_matmul.products import Finish, Finished, Fused, Rows, Term
+from moe_jax.kernels.grouped_matmul.backend import Epilogue, Fused, Outputs, Rows, Term
 from moe_jax.kernels.grouped_matmul.sorting import Groups
 from moe_jax.kernels.hopper import blocks
 from moe_jax.kernels.hopper.blocks import MMA_ROWS, PER_ROW, Ring, Role, transposed
@@ -49,28 +49,28 @@ class Kernels(Fused):
         groups: Groups,
         terms: Sequence[Term],
         weights: Array,
-        beside: Sequence[Array],
+        side_inputs: Sequence[Array],
         *,
-        finish: Finish,
-        shapes: Finished,
+        epilogue: Epilogue,
+        shapes: Outputs,
         transpose: bool,
-    ) -> Finished:
+    ) -> Outputs:
         (rows, width), dtype = shapes.outputs[0].shape, terms[0].rows.array.dtype
         count = len(terms[0].matrices)
-        # With arrays beside them, fewer products leave room in the registers.
-        columns = largest_tile(width, self.columns // (count * (2 if beside else 1)), DEPTH)
+        # With side inputs, fewer products leave room in the registers.
+        columns = largest_tile(width, self.columns // (count * (2 if side_inputs else 1)), DEPTH)
         outputs = [jax.ShapeDtypeStruct((rows, width), dtype) for _ in shapes.outputs]
         sums = jax.ShapeDtypeStruct((width // columns, rows), jnp.float32)
         right = (columns, DEPTH) if transpose else (DEPTH, columns)
         outputs, sums = blocks.launch(
             "experts_matmul",
-            partial(_matmul, finish, transpose),
-            (outputs, None if shapes.to_sum is None else sums),
+            partial(_matmul, epilogue, transpose),
+            (outputs, None if shapes.row_sums is None else sums),
             self._scratch((HEIGHT, DEPTH), [right] * count, dtype, dtype),
             blocks=blocks.count_blocks(rows // HEIGHT * (width // columns)),
             warpgroups=3,
-        )(*groups.tiles(HEIGHT), terms, weights, beside)
-        return Finished(outputs, None if sums is None else sums.T)
+        )(*groups.tiles(HEIGHT), terms, weights, side_inputs)
+        return Outputs(outputs, None if sums is None else sums.T)
 
     def tiled_outer(
         self, groups: Groups, left: Rows, rights: Sequence[Rows], *, dtype: Any
@@ -99,8 +99,9 @@ class Kernels(Fused):
         ]
 
 
-def _matmul(finish: Finish, transpose: bool, *refs: Any) -> None:
-    experts, used_tiles, terms, weights, beside, outputs, sums, ring, lefts, rights, staging = refs
+def _matmul(epilogue: Epilogue, transpose: bool, *refs: Any) -> None:
+    experts, used_tiles, terms, weights, side_inputs, outputs, sums, *scratch = refs
+    ring, lefts, rights, staging = scratch
     columns = rights[0].shape[1 if transpose else 2]
     across = outputs[0].shape[1] // columns
     depths = [term.rows.array.shape[1] // DEPTH for term in terms]
@@ -118,8 +119,8 @@ def _matmul(finish: Finish, transpose: bool, *refs: Any) -> None:
             _fetch(term.rows, i * HEIGHT, k * DEPTH, lefts, ring, step)
             return step + 1
 
-        def fetch_beside(strip: Array, step: Array) -> Array:
-            for array in beside:  # They pass through the ring too, so they arrive ahead of time.
+        def fetch_side_inputs(strip: Array, step: Array) -> Array:
+            for array in side_inputs:  # Through the ring too, so that they arrive early.
                 slot = ring.acquire(step)
                 _fetch(Rows(array), i * HEIGHT, j * columns + strip * DEPTH, lefts, ring, step)
                 for _ in rights:
@@ -129,7 +130,7 @@ def _matmul(finish: Finish, transpose: bool, *refs: Any) -> None:
 
         for term, steps in zip(terms, depths, strict=True):
             step = lax.fori_loop(0, steps, partial(fetch_step, term), step)
-        return lax.fori_loop(0, columns // DEPTH, fetch_beside, step) if beside else step
+        return lax.fori_loop(0, columns // DEPTH, fetch_side_inputs, step) if side_inputs else step
 
     def compute(half: Array, item: Array, step: Array) -> Array:
         i, j = blocks.split_index(item, across)
@@ -145,16 +146,16 @@ def _matmul(finish: Finish, transpose: bool, *refs: Any) -> None:
         total, store = blocks.filled((MMA_ROWS,), 0, PER_ROW), _Stores(staging.at[half])
         for start in range(0, columns, DEPTH):
             strips = []
-            for _ in beside:
+            for _ in side_inputs:
                 strips.append(lefts[ring.wait(step), own].astype(jnp.float32))
                 plgpu.commit_smem()  # The copy engine writes this slot next.
                 ring.release(step)
                 step += 1
-            finished = finish([x[:, start : start + DEPTH] for x in products], strips, weight)
+            finished = epilogue([x[:, start : start + DEPTH] for x in products], strips, weight)
             for strip, output in zip(finished.outputs, outputs, strict=True):
                 store(strip, output.at[rows, pl.ds(j * columns + start, DEPTH)])
-            if finished.to_sum is not None:
-                total += finished.to_sum.sum(axis=1)
+            if finished.row_sums is not None:
+                total += finished.row_sums.sum(axis=1)
         if sums is not None:
             sums[j, rows] = total
         return step

@@ -1,131 +1,112 @@
-"""The accelerator path: sort the assignments by expert, then six products over the groups."""
+"""The accelerator path: sort the assignments by expert, then six grouped matmuls."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from moe_jax.kernels.autodiff import with_backward_pass
 from moe_jax.kernels.common import sum_rows, take_rows
-from moe_jax.kernels.grouped_matmul.mlp import (
-    Activation,
-    ExpertExtras,
-    ExpertMatrices,
-    weighted_hidden,
-)
-from moe_jax.kernels.grouped_matmul.products import Finished, GroupedProducts, Rows, Term, add_up
+from moe_jax.kernels.grouped_matmul import passes
+from moe_jax.kernels.grouped_matmul.backend import Backend, Epilogue, Outputs, Rows, Term, keep
+from moe_jax.kernels.grouped_matmul.mlp import Activation, ExpertExtras, ExpertMatrices
 from moe_jax.kernels.grouped_matmul.sorting import Groups, sort_into_groups
-from moe_jax.kernels.grouped_matmul.xla import BatchedProducts
+from moe_jax.kernels.grouped_matmul.xla import BatchedMatmuls
 from moe_jax.kernels.tags import tag
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
-def apply_experts(
+class _AllGroups(NamedTuple):
+    """`passes.Matmuls` for all experts at once."""
+
+    kernel: Backend
+    groups: Groups
+    weights: Float[Array, " rows"]
+    matrices: ExpertMatrices
+    dtype: Any
+
+    def rows_of(self, tokens: Array) -> Rows:
+        rows = Rows(tokens, self.groups.assignment // self.groups.row.shape[1])
+        return self.kernel.prepare(rows, self.matrices.up.shape[2])
+
+    def up(self, x: Rows, epilogue: Epilogue, side_inputs: Sequence[Array]) -> Outputs:
+        return self._matmul([Term(x, self.matrices.first_layer)], epilogue, side_inputs)
+
+    def down(self, hidden: Array) -> Array:
+        return self._matmul([Term(Rows(hidden), [self.matrices.down])]).outputs[0]
+
+    def down_transposed(
+        self, dy: Rows, epilogue: Epilogue, side_inputs: Sequence[Array]
+    ) -> Outputs:
+        terms = [Term(dy, [self.matrices.down])]
+        return self._matmul(terms, epilogue, side_inputs, transpose=True)
+
+    def up_transposed(self, dprojections: Sequence[Array]) -> Array:
+        pairs = zip(dprojections, self.matrices.first_layer, strict=True)
+        terms = [Term(Rows(rows), [matrix]) for rows, matrix in pairs]
+        return self._matmul(terms, transpose=True).outputs[0]
+
+    def matrix_gradients(
+        self, x: Rows, dprojections: Sequence[Array], hidden: Array, dy: Rows
+    ) -> ExpertMatrices:
+        _, up, down = self.matrices
+        first_layer = self.kernel.outer(self.groups, x, list(map(Rows, dprojections)), up.dtype)
+        (ddown,) = self.kernel.outer(self.groups, Rows(hidden), [dy], down.dtype)
+        return ExpertMatrices.of_layers(first_layer, ddown)
+
+    def narrow(self, rows: Array, matrices: Array) -> Array:
+        matrices = matrices.astype(rows.dtype)
+        return self.groups.used(BatchedMatmuls().ragged_matmul(rows, matrices, self.groups.sizes))
+
+    def _matmul(
+        self,
+        terms: list[Term],
+        epilogue: Epilogue = keep,
+        side_inputs: Sequence[Array] = (),
+        transpose: bool = False,
+    ) -> Outputs:
+        terms = [Term(rows, [x.astype(self.dtype) for x in own]) for rows, own in terms]
+        side_inputs = [x.astype(self.dtype) for x in side_inputs]
+        return self.kernel.matmul(
+            self.groups, terms, self.weights, epilogue, side_inputs, transpose=transpose
+        )
+
+
+def _forward(
     x: Float[Array, "tokens d_model"],
     experts: Int[Array, "tokens k"],
     weights: Float[Array, "tokens k"],
     matrices: ExpertMatrices,
     extras: ExpertExtras,
     activation: Activation,
-    room: int,
-    kernel: GroupedProducts,
-) -> Float[Array, "tokens d_model"]:
-    return _forward(x, experts, weights, matrices, extras, activation, room, kernel, save=False)[0]
-
-
-def _forward(
-    x: Array,
-    experts: Array,
-    weights: Array,
-    matrices: ExpertMatrices,
-    extras: ExpertExtras,
-    activation: Activation,
-    room: int,
-    kernel: GroupedProducts,
+    max_rows: int,
+    kernel: Backend,
     save: bool = True,
-) -> tuple[Array, Any]:
-    def activate(products: Sequence[Array], added: Sequence[Array], weight: Array) -> Finished:
-        gate, up = map(jnp.add, products, added) if added else products
-        return Finished([activation(gate, up) * weight, *([gate, up] if save else [])])
-
-    mlp = ExpertMatrices(*(stack.astype(x.dtype) for stack in matrices))
+) -> tuple[Float[Array, "tokens d_model"], Any]:
     groups = sort_into_groups(
-        experts, len(mlp.gate), room, tile=kernel.tile, multiple=kernel.row_multiple
+        experts, len(matrices.up), max_rows, tile=kernel.tile, multiple=kernel.row_multiple
     )
     groups = tag(groups, "routing")
-    rows, weight = _sorted(x, groups, kernel, mlp), take_rows(weights.ravel(), groups.assignment)
-    times, added = partial(_small_product, groups), []
-    if not extras.is_empty:
-        added = jnp.split(extras.of_gate_and_up(times, rows.gathered().array).astype(x.dtype), 2, 1)
-    (hidden, *saved), _ = kernel.matmul(groups, [Term(rows, mlp[:2])], weight, activate, added)
-    saved = tag(saved, "expert_projections")
-    (outputs,), _ = kernel.matmul(groups, [Term(Rows(hidden), [mlp.down])], weight)
-    if not extras.is_empty:
-        outputs += extras.of_down(times, hidden, weight)
-    return sum_rows(outputs, groups.row).astype(x.dtype), (
-        x,
-        weight,
-        matrices,
-        extras,
-        groups,
-        saved,
-    )
+    weights = take_rows(weights.ravel(), groups.assignment)
+    matmuls = _AllGroups(kernel, groups, weights, matrices, x.dtype)
+    y, saved = passes.forward(matmuls, matmuls.rows_of(x), weights, extras, activation, save)
+    residuals = x, weights, matrices, extras, groups, tag(saved, "expert_projections")
+    return sum_rows(y, groups.row).astype(x.dtype), residuals
 
 
 def _backward(
-    activation: Activation, room: int, kernel: GroupedProducts, residuals: Any, dy: Array
+    activation: Activation, max_rows: int, kernel: Backend, residuals: Any, dy: Array
 ) -> tuple[Any, ...]:
-    def pull_back_activation(
-        products: Sequence[Array], beside: Sequence[Array], weight: Array
-    ) -> Finished:
-        gate, up, *added = beside
-        dhidden, (active, pull_back) = add_up([*products, *added]), jax.vjp(activation, gate, up)
-        return Finished([active * weight, *pull_back(dhidden * weight)], active * dhidden)
-
-    x, weight, matrices, extras, groups, saved = residuals
-    mlp = ExpertMatrices(*(stack.astype(x.dtype) for stack in matrices))
-    rows, drows = _sorted(x, groups, kernel, mlp), _sorted(dy, groups, kernel, mlp)
-    times, beside, dextras, dweight_extra = partial(_small_product, groups), saved, extras, 0
-    if not extras.is_empty:
-        gate, up = saved
-        hidden = groups.used(weighted_hidden(activation, gate, up, weight)).astype(x.dtype)
-        dextras, dhidden, dweight_extra = extras.pull_back_down(
-            times, hidden, weight, drows.gathered().array
-        )
-        beside = [*saved, dhidden]
-
-    (hidden, dgate, dup), dweight = kernel.matmul(
-        groups, [Term(drows, [mlp.down])], weight, pull_back_activation, beside, transpose=True
-    )
-    terms = [Term(Rows(dgate), [mlp.gate]), Term(Rows(dup), [mlp.up])]
-    (dx,), _ = kernel.matmul(groups, terms, weight, transpose=True)
-    if not extras.is_empty:
-        of_gate_and_up, dx_extra = extras.pull_back_gate_and_up(
-            times, rows.gathered().array, jnp.concatenate([dgate, dup], axis=1)
-        )
-        dx, dextras = dx + dx_extra, jax.tree.map(jnp.add, dextras, of_gate_and_up)
-
-    dmatrices = None
-    if extras.left is None:
-        dmatrices = ExpertMatrices(
-            *kernel.outer(groups, rows, [Rows(dgate), Rows(dup)], matrices.gate.dtype),
-            *kernel.outer(groups, Rows(hidden), [drows], matrices.down.dtype),
-        )
-    assert dweight is not None
-    dweights = take_rows(jnp.sum(dweight, axis=1) + dweight_extra, groups.row)
-    return sum_rows(dx, groups.row).astype(x.dtype), None, dweights, dmatrices, dextras
+    x, weights, matrices, extras, groups, saved = residuals
+    matmuls = _AllGroups(kernel, groups, weights, matrices, x.dtype)
+    rows, drows = matmuls.rows_of(x), matmuls.rows_of(dy)
+    found = passes.backward(matmuls, rows, weights, extras, activation, saved, drows)
+    dx = sum_rows(found.x, groups.row).astype(x.dtype)
+    return dx, None, take_rows(found.weights, groups.row), found.matrices, found.extras
 
 
-apply_experts.defvjp(_forward, _backward)
-
-
-def _sorted(tokens: Array, groups: Groups, kernel: GroupedProducts, mlp: ExpertMatrices) -> Rows:
-    return kernel.prepare(Rows(tokens, groups.assignment // groups.row.shape[1]), mlp.gate.shape[2])
-
-
-def _small_product(groups: Groups, rows: Array, matrices: Array) -> Array:
-    """A rank or a bias is narrower than a kernel's tile."""
-    matrices = matrices.astype(rows.dtype)
-    return groups.used(BatchedProducts().ragged_matmul(rows, matrices, groups.sizes))
+apply_experts = with_backward_pass(
+    _forward,
+    _backward,
+    static_argnums=(5, 6, 7),
+    primal=lambda *operands: _forward(*operands, False)[0],
+)

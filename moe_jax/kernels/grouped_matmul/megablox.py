@@ -8,8 +8,8 @@ from jaxtyping import Array
 
 from moe_jax.kernels.chunks import even_chunk
 from moe_jax.kernels.common import TPU_DTYPES, Kernel, round_up
-from moe_jax.kernels.grouped_matmul.products import Unfused
-from moe_jax.manual_axes import without_types
+from moe_jax.kernels.external import without_types
+from moe_jax.kernels.grouped_matmul.backend import Unfused
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,28 +1,40 @@
-"""What an expert is: `activation(x @ gate, x @ up) @ down`."""
+"""What an expert is: `activation(x @ gate, x @ up) @ down`, or `activation(x @ up) @ down`."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from moe_jax._compat import standard_promotion
 from moe_jax.errors import require
 
 Activation = Callable[..., Array]
 
 
 class ExpertMatrices(NamedTuple):
-    gate: Float[Array, "*experts d_model d_expert"]
+    """The experts' weights, stacked. Plain experts, which are not gated, have `gate=None`."""
+
+    gate: Float[Array, "*experts d_model d_expert"] | None
     up: Float[Array, "*experts d_model d_expert"]
     down: Float[Array, "*experts d_expert d_model"]
 
+    @property
+    def first_layer(self) -> list[Array]:
+        """The matrices that multiply the tokens."""
+        return [self.up] if self.gate is None else [self.gate, self.up]
 
-Times = Callable[[Array, Array], Array]
-"""Multiplies each row by its own expert's matrix."""
+    @classmethod
+    def of_layers(cls, first_layer: list[Array], down: Array) -> "ExpertMatrices":
+        return cls(*gate_and_up(first_layer), down)
+
+
+def gate_and_up(first_layer: list[Array]) -> tuple[Array | None, Array]:
+    return first_layer[0] if len(first_layer) == 2 else None, first_layer[-1]
 
 
 class ExpertExtras(NamedTuple):
@@ -41,37 +53,6 @@ class ExpertExtras(NamedTuple):
     @property
     def is_empty(self) -> bool:
         return self.bias is None and self.left is None
-
-    def of_gate_and_up(self, times: Times, rows: Array) -> Float[Array, "rows 2*d_expert"]:
-        ones = jnp.ones_like(rows[:, 0])
-        return jnp.concatenate([self._term(times, i, rows, ones) for i in range(2)], axis=1)
-
-    def of_down(self, times: Times, hidden: Array, weights: Array) -> Float[Array, "rows d_model"]:
-        """`hidden` already carries the routing weights, and the bias needs them too."""
-        return self._term(times, 2, hidden, weights.astype(hidden.dtype))
-
-    def pull_back_gate_and_up(self, times: Times, rows: Array, cotangent: Array) -> Any:
-        """The gradients of these extras and of `rows`."""
-        if self.is_empty:
-            return self, 0
-        _, pull_back = jax.vjp(lambda extras, rows: extras.of_gate_and_up(times, rows), self, rows)
-        return pull_back(cotangent.astype(jnp.float32))
-
-    def pull_back_down(self, times: Times, hidden: Array, weights: Array, cotangent: Array) -> Any:
-        """The gradients of these extras, of `hidden` and of `weights`."""
-        if self.is_empty:
-            return self, 0, 0
-        _, pull_back = jax.vjp(lambda extras, *a: extras.of_down(times, *a), self, hidden, weights)
-        return pull_back(cotangent.astype(jnp.float32))
-
-    def _term(self, times: Times, projection: int, rows: Array, bias_weights: Array) -> Array:
-        terms = []
-        if self.bias is not None:
-            terms.append(times(bias_weights[:, None], self.bias[projection][..., None, :]))
-        if self.left is not None and self.right is not None:
-            low_rank = times(rows, self.left[projection]).astype(rows.dtype)
-            terms.append(times(low_rank, self.right[projection]))
-        return sum(terms[1:], terms[0].astype(jnp.float32))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,36 +84,62 @@ class GatedUnit:
         return self.activation(gate) * up
 
 
-@functools.cache
+@standard_promotion()
+def hidden_values(
+    activation: Activation,
+    gate: Float[Array, "*tokens d_hidden"] | None,
+    up: Float[Array, "*tokens d_hidden"],
+) -> Float[Array, "*tokens d_hidden"]:
+    """The input of an MLP's down projection.
+
+    With a gate, `activation` is `f(gate, up)`, or `f(gate)`, which is multiplied by `up`.
+    Without one it is `f(up)`.
+    """
+    check_activation(activation, gate is not None)
+    hidden = activation(up) if gate is None else gated(activation)(gate, up)
+    require(
+        jnp.shape(hidden) == up.shape,
+        f"the activation must keep the hidden width, but made {jnp.shape(hidden)} of {up.shape}; "
+        "for a gated linear unit, use gated experts with the gate's function as their activation",
+    )
+    return hidden
+
+
+def check_activation(activation: Activation, gated: bool) -> None:
+    require(callable(activation), f"activation must be a function, got {activation!r}")
+    if not _takes_one_argument(activation):
+        require(
+            gated,
+            f"the activation {activation!r} takes a gate and an up projection, and plain experts "
+            "have no gate; pass a function of one argument, such as activation=jax.nn.gelu",
+        )
+
+
 def gated(activation: Activation) -> Activation:
     """As a function of gate and up. One that runs on the gate alone would misread `up`."""
-    require(callable(activation), f"activation must be a function, got {activation!r}")
+    check_activation(activation, gated=True)
+    return GatedUnit(activation) if _takes_one_argument(activation) else activation
+
+
+@functools.cache
+@standard_promotion()
+def _takes_one_argument(activation: Activation) -> bool:
     try:
         jax.eval_shape(activation, jax.ShapeDtypeStruct((4, 8), jnp.float32))
     except TypeError:
-        return activation
-    return GatedUnit(activation)
+        return False
+    return True
 
 
 @functools.cache
-def is_elementwise(activation: Activation) -> bool:
+def is_elementwise(activation: Activation, gated: bool = True) -> bool:
     """Whether half of an expert's width gives half of its hidden values, by a trial."""
     gate, up = np.random.default_rng(0).standard_normal((2, 4, 8), np.float32)
+
+    def hidden(width: int) -> np.ndarray:
+        own_gate = jnp.asarray(gate[:, :width]) if gated else None
+        return np.asarray(hidden_values(activation, own_gate, jnp.asarray(up[:, :width])))
+
     no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
     with no_mesh, jax.ensure_compile_time_eval():  # The caller may be inside a shard_map.
-        whole, half = (activation(jnp.asarray(gate[:, :n]), jnp.asarray(up[:, :n])) for n in (8, 4))
-    return np.allclose(np.asarray(whole)[:, :4], half, atol=1e-5, equal_nan=True)
-
-
-def weighted_hidden(
-    activation: Activation,
-    gate: Float[Array, "rows d_expert"],
-    up: Float[Array, "rows d_expert"],
-    weights: Float[Array, " rows"],
-) -> Float[Array, "rows d_expert"]:
-    """The down-projection's input, in float32.
-
-    Weighing here, not after the projection, lets the weights' gradient be computed
-    without keeping or recomputing any expert's output.
-    """
-    return activation(gate.astype(jnp.float32), up.astype(jnp.float32)) * weights[:, None]
+        return np.allclose(hidden(8)[:, :4], hidden(4), atol=1e-5, equal_nan=True)

@@ -12,8 +12,8 @@ from jaxtyping import Array
 
 from moe_jax.kernels.common import GPU_DTYPES, Kernel, largest_tile
 from moe_jax.kernels.devices import posing_as_the_default
-from moe_jax.kernels.grouped_matmul.products import Unfused
-from moe_jax.manual_axes import without_types
+from moe_jax.kernels.external import without_types
+from moe_jax.kernels.grouped_matmul.backend import Unfused
 
 
 @dataclasses.dataclass(frozen=True)

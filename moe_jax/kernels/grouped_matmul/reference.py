@@ -1,4 +1,4 @@
-"""The meaning of the operation: every expert on every token."""
+"""The meaning of the operations: every expert on every token."""
 
 from functools import partial
 
@@ -6,7 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.kernels.grouped_matmul.mlp import Activation, ExpertExtras, ExpertMatrices
+from moe_jax.kernels.grouped_matmul.mlp import (
+    Activation,
+    ExpertExtras,
+    ExpertMatrices,
+    hidden_values,
+)
 from moe_jax.kernels.products import product
 
 
@@ -22,11 +27,23 @@ def apply_experts(
         merge = partial(product, "ear,erb->eab")
         updates = jax.tree.map(merge, extras.left, extras.right)
         matrices = jax.tree.map(jnp.add, jax.lax.stop_gradient(matrices), updates)
-    gate, up, down = (matrix.astype(x.dtype) for matrix in matrices)
-    biases = [bias[:, None] for bias in extras.bias] if extras.bias else [0, 0, 0]
-    share = (jax.nn.one_hot(experts, len(gate)) * weights[..., None]).sum(1)
-    hidden = activation(
-        product("td,edf->etf", x, gate) + biases[0], product("td,edf->etf", x, up) + biases[1]
-    )
-    outputs = product("etf,efd->etd", hidden.astype(x.dtype), down) + biases[2]
+
+    def project(name: str, spec: str, rows: Array) -> Array:
+        bias = getattr(extras.bias, name)[:, None] if extras.bias else 0
+        return product(spec, rows, getattr(matrices, name).astype(x.dtype)) + bias
+
+    gate = None if matrices.gate is None else project("gate", "td,edf->etf", x)
+    hidden = hidden_values(activation, gate, project("up", "td,edf->etf", x))
+    outputs = project("down", "etf,efd->etd", hidden.astype(x.dtype))
+    share = (jax.nn.one_hot(experts, len(matrices.up)) * weights[..., None]).sum(1)
     return jnp.sum(outputs * share.T[..., None], axis=0).astype(x.dtype)
+
+
+def grouped_matmul(
+    rows: Float[Array, "rows a"], matrices: Float[Array, "groups a b"], sizes: Int[Array, " groups"]
+) -> Float[Array, "rows b"]:
+    stops, row = jnp.cumsum(sizes)[:, None], jnp.arange(len(rows))
+    is_own = (stops - sizes[:, None] <= row) & (row < stops)
+    own_rows = jnp.where(is_own[..., None], rows, 0)
+    products = product("gra,gab->grb", own_rows, matrices.astype(rows.dtype))
+    return products.sum(0, where=is_own[..., None]).astype(rows.dtype)

@@ -1,6 +1,6 @@
 """Cuts each expert's rows into tiles for the CPU.
 
-XLA needs static shapes, and a CPU wastes time both on padding and on small products. So
+XLA needs static shapes, and a CPU wastes time both on padding and on small matmuls. So
 a few tile heights are compiled, and each expert takes the shortest that holds its rows.
 Only an expert that overflows them all loops over tiles and adds up their gradients.
 """
@@ -8,16 +8,19 @@ Only an expert that overflows them all loops over tiles and adds up their gradie
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.invariance.arithmetic import TILE
+from moe_jax.kernels.autodiff import forward_mode_only
 from moe_jax.kernels.common import ceil_div, round_up
 from moe_jax.kernels.grouped_matmul.sorting import flat_experts, group_sizes, stable_order
+from moe_jax.kernels.products import as_bits
 from moe_jax.manual_axes import vary_like
 
 Carry = TypeVar("Carry")
@@ -27,7 +30,7 @@ LARGEST_MEAN_LOAD = 512  # Taller tiles leave the cache and gain nothing.
 
 
 class Schedule(NamedTuple):
-    """Experts are visited by tile height, and their rows are stored in that order."""
+    """Experts are visited by tile height. A visit's rows are a run of `assignments`."""
 
     assignments: Int[Array, " rows"]
     experts: Int[Array, " visits"]
@@ -40,6 +43,22 @@ class Tile(NamedTuple):
     start: Int[Array, ""]
     assignments: Int[Array, " height"]
     valid: Bool[Array, " height"]
+
+    def gather(self, source: Array, k: int = 1) -> Array:
+        """Each row of `source` has `k` assignments."""
+        bits = as_bits(source, source.dtype).at[self.assignments // k]
+        return self.zero_invalid(bits.get(mode="promise_in_bounds")).view(source.dtype)
+
+    def zero_invalid(self, rows: Array) -> Array:
+        # Those rows are other experts' tokens: a NaN there would survive a weight of zero.
+        return jnp.where(self.valid.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
+
+    def scatter_add(self, target: Array, rows: Array, k: int = 1) -> Array:
+        return target.at[self.targets(target, k)].add(rows, mode="drop")
+
+    def targets(self, target: Array, k: int = 1) -> Int[Array, " height"]:
+        """Past the end for an invalid row."""
+        return jnp.where(self.valid, self.assignments // k, len(target))
 
 
 class Visit(NamedTuple):
@@ -68,38 +87,55 @@ def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     """For matrices [..., experts, d_model, d_expert]. Only the last height is ever repeated."""
     num_experts, d_model, d_expert = shape[-3:]
     load = min(ceil_div(assignments, num_experts), LARGEST_MEAN_LOAD)
-    if (
-        is_batch_invariant()
-    ):  # With one height, a token's experts are always added in the same order.
+    if is_batch_invariant():  # With one height, a token's experts are added in a fixed order.
         return (round_up(ceil_div(load, 8), TILE),)
     if load <= 4:  # Reading the matrices is the whole cost.
         return 8, 32
-    if d_model * d_expert <= 2**15:  # Small products gain less than more heights cost to compile.
+    if d_model * d_expert <= 2**15:  # Small matmuls gain less than more heights cost to compile.
         return (round_up(ceil_div(load, 2), 32),)
     heights = sorted({round_up(math.ceil(load * share), 32) for share in HEIGHTS_PER_MEAN_LOAD})
     return *heights, round_up(heights[-1] * 3 // 8, 32)
 
 
 def make_schedule(
-    experts: Int[Array, "tokens k"], num_experts: int, room: int, heights: tuple[int, ...]
+    experts: Int[Array, "tokens k"], num_experts: int, max_rows: int, heights: tuple[int, ...]
 ) -> Schedule:
     flat = flat_experts(experts, num_experts)
     sizes = group_sizes(flat, num_experts)
-
-    too_short = jnp.sum(sizes[:, None] > jnp.array(heights[:-1], jnp.int32), axis=1)
-    height_index = jnp.where(sizes > 0, too_short, len(heights)).astype(jnp.int32)
-    visited = stable_order(height_index, len(heights))
+    visited, first_visit = _order_by_height(sizes, heights)
     visit_of_expert = jnp.append(stable_order(visited, num_experts), num_experts)
 
     sizes = sizes[visited]
-    assignments = stable_order(visit_of_expert[flat], num_experts)[:room]
+    assignments = stable_order(visit_of_expert[flat], num_experts)[:max_rows]
     return Schedule(
         assignments=jnp.pad(assignments, (0, max(heights))),
         experts=visited,
         starts=jnp.cumsum(sizes) - sizes,
         sizes=sizes,
-        first_visit=jnp.pad(jnp.cumsum(group_sizes(height_index, len(heights))), (1, 0)),
+        first_visit=first_visit,
     )
+
+
+def schedule_sorted(sizes: Int[Array, " groups"], rows: int, heights: tuple[int, ...]) -> Schedule:
+    """For rows that are already sorted by group."""
+    visited, first_visit = _order_by_height(sizes, heights)
+    assignments = jnp.pad(jnp.arange(rows, dtype=jnp.int32), (0, max(heights)))
+    starts = jnp.cumsum(sizes) - sizes
+    return Schedule(assignments, visited, starts[visited], sizes[visited], first_visit)
+
+
+def _order_by_height(sizes: Array, heights: tuple[int, ...]) -> tuple[Array, Array]:
+    too_short = jnp.sum(sizes[:, None] > jnp.array(heights[:-1], jnp.int32), axis=1)
+    height_index = jnp.where(sizes > 0, too_short, len(heights)).astype(jnp.int32)
+    first_visit = jnp.pad(jnp.cumsum(group_sizes(height_index, len(heights))), (1, 0))
+    return stable_order(height_index, len(heights)), first_visit
+
+
+def expert_bits(stacks: Any, expert: Any, dtype: Any) -> Any:
+    """One expert's matrices in `dtype`, as `as_bits` gives them."""
+    # Without the barrier, XLA hoists a float32 copy of every bfloat16 expert out of the loop.
+    expert, stacks = lax.optimization_barrier((expert, stacks))
+    return jax.tree.map(lambda stack: as_bits(stack[expert], dtype), stacks)
 
 
 def over_experts(
@@ -121,4 +157,4 @@ def over_experts(
     for i, height in enumerate(heights):
         first, stop = schedule.first_visit[i], schedule.first_visit[i + 1]
         carry = lax.fori_loop(first, stop, partial(step, height, i < len(heights) - 1), carry)
-    return carry
+    return forward_mode_only(carry)

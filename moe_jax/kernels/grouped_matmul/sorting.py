@@ -52,11 +52,16 @@ class Groups(NamedTuple):
 
 
 def sort_into_groups(
-    experts: Int[Array, "tokens k"], num_experts: int, room: int, *, tile: int, multiple: int
+    experts: Int[Array, "tokens k"],
+    num_experts: int,
+    max_rows: int,
+    *,
+    tile: int = 1,
+    multiple: int = 1,
 ) -> Groups:
-    """The number of rows is a `multiple`, and holds any `room` assignments."""
+    """The number of rows is a `multiple`, and holds any `max_rows` assignments."""
     flat = flat_experts(experts, num_experts)
-    order = stable_order(flat, num_experts)[:room]
+    order = stable_order(flat, num_experts)[:max_rows]
     # Counted from the sorted ids: atomic adds into a few counters would queue.
     ids = flat[order]
     counts = jnp.diff(jnp.searchsorted(ids, jnp.arange(num_experts + 1), method="compare_all"))

@@ -15,8 +15,8 @@ from tokamax.ops import gpu
 
 from moe_jax.kernels.common import GPU_DTYPES, Kernel
 from moe_jax.kernels.devices import architecture, posing_as_the_default
-from moe_jax.kernels.grouped_matmul.products import Unfused
-from moe_jax.manual_axes import without_types
+from moe_jax.kernels.external import without_types
+from moe_jax.kernels.grouped_matmul.backend import Unfused
 
 OVER_ROWS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
 BY_ROW, BY_COLUMN = 0, 1

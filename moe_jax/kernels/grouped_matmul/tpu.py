@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from moe_jax.kernels.common import TPU_DTYPES, largest_tile
-from moe_jax.kernels.grouped_matmul.products import Finish, Finished, Fused, Rows, Term, add_up
+from moe_jax.kernels.grouped_matmul.backend import Epilogue, Fused, Outputs, Rows, Term, add_up
 from moe_jax.kernels.grouped_matmul.sorting import Groups
 from moe_jax.kernels.tpu import BLOCK_BYTES, LANES, compiler_params, contract
 
@@ -34,16 +34,16 @@ class Kernels(Fused):
         groups: Groups,
         terms: Sequence[Term],
         weights: Array,
-        beside: Sequence[Array],
+        side_inputs: Sequence[Array],
         *,
-        finish: Finish,
-        shapes: Finished,
+        epilogue: Epilogue,
+        shapes: Outputs,
         transpose: bool,
-    ) -> Finished:
+    ) -> Outputs:
         (rows, width), dtype = shapes.outputs[0].shape, terms[0].rows.array.dtype
         depths = [term.rows.array.shape[1] for term in terms]
         room = BLOCK_BYTES // (2 * dtype.itemsize) - self.tile * (sum(depths) + 4 * LANES)
-        tiles = len(beside) + len(shapes.outputs)
+        tiles = len(side_inputs) + len(shapes.outputs)
         fitting = room // (sum(depths) * len(terms[0].matrices) + self.tile * tiles)
         self.require_support(None if fitting >= LANES else f"rows of {sum(depths)} overflow VMEM")
         columns = largest_tile(width, min(self.columns, fitting), LANES)
@@ -60,23 +60,27 @@ class Kernels(Fused):
         tile = pl.BlockSpec((self.tile, columns), lambda j, i, _: (i, j))
         outputs: Any = [[jax.ShapeDtypeStruct((rows, width), dtype) for _ in shapes.outputs]]
         out_specs: Any = [[tile] * len(shapes.outputs)]
-        if shapes.to_sum is not None:
+        if shapes.row_sums is not None:
             outputs.append(jax.ShapeDtypeStruct((width // columns, 1, rows), jnp.float32))
             out_specs.append(pl.BlockSpec((None, 1, self.tile), lambda j, i, _: (j, 0, i)))
         experts, used = groups.tiles(self.tile)
         outputs, *sums = pl.pallas_call(
-            partial(_matmul, finish, transpose),
+            partial(_matmul, epilogue, transpose),
             outputs,
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
                 grid=(width // columns, jnp.maximum(used[0], 1)),
-                in_specs=[list(map(of_term, depths, terms)), whole_rows(1), [tile] * len(beside)],
+                in_specs=[
+                    list(map(of_term, depths, terms)),
+                    whole_rows(1),
+                    [tile] * len(side_inputs),
+                ],
                 out_specs=out_specs,
             ),
             compiler_params=compiler_params("parallel", "arbitrary"),
             name="experts_matmul",
-        )(experts, terms, weights[:, None], beside)
-        return Finished(outputs, sums[0][:, 0].T if sums else None)
+        )(experts, terms, weights[:, None], side_inputs)
+        return Outputs(outputs, sums[0][:, 0].T if sums else None)
 
     def tiled_outer(
         self, groups: Groups, left: Rows, rights: Sequence[Rows], *, dtype: Any
@@ -107,19 +111,19 @@ class Kernels(Fused):
         return [jnp.where(groups.sizes[:, None, None] > 0, x, 0) for x in outputs]
 
 
-def _matmul(finish: Finish, transpose: bool, *refs: Any) -> None:
-    _, terms, weights, beside, outputs, *sums = refs
+def _matmul(epilogue: Epilogue, transpose: bool, *refs: Any) -> None:
+    _, terms, weights, side_inputs, outputs, *sums = refs
     by_term = [
         [contract(rows.array[...], matrix[...], 1, int(transpose)) for matrix in matrices]
         for rows, matrices in terms
     ]
     products = [add_up(parts) for parts in zip(*by_term, strict=True)]
     weight = jnp.broadcast_to(weights[...], products[0].shape)
-    tiles, to_sum = finish(products, [x[...].astype(jnp.float32) for x in beside], weight)
+    tiles, row_sums = epilogue(products, [x[...].astype(jnp.float32) for x in side_inputs], weight)
     for tile, output in zip(tiles, outputs, strict=True):
         output[...] = tile.astype(output.dtype)
-    if to_sum is not None:  # Stored along the lanes, where a vector takes no padding.
-        by_lane = add_up(jnp.split(to_sum, to_sum.shape[1] // LANES, axis=1))
+    if row_sums is not None:  # Stored along the lanes, where a vector takes no padding.
+        by_lane = add_up(jnp.split(row_sums, row_sums.shape[1] // LANES, axis=1))
         sums[0][...] = by_lane.T.sum(axis=0, keepdims=True)
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from moe_jax.kernels.common import ceil_div, round_up, take_rows
-from moe_jax.kernels.grouped_matmul.products import Unfused
+from moe_jax.kernels.grouped_matmul.backend import Unfused
 from moe_jax.kernels.products import product
 from moe_jax.manual_axes import vary_like
 
@@ -45,7 +45,7 @@ def _cut(num_rows: int, sizes: Array) -> _Tiles:
 
 
 @dataclasses.dataclass(frozen=True)
-class BatchedProducts(Unfused):
+class BatchedMatmuls(Unfused):
     row_multiple: int = 1
 
     def ragged_matmul(

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core.primitives import add_jaxvals_p
 from jaxtyping import Array
 
+from moe_jax._compat import teach_mosaic_gpu_to_add_tangents
 from moe_jax.kernels.devices import current_device
 
 MMA_ROWS = 64
@@ -187,7 +186,4 @@ def store_tile(tile: Array, staging: Any, target: Any) -> None:
     plgpu.copy_smem_to_gmem(staging, target)
 
 
-# An activation's gradient adds with a primitive of its own, which Pallas does not know.
-for _rules in lowering.mosaic_lowering_rules.values():
-    if lax.add_p in _rules:
-        _rules.setdefault(add_jaxvals_p, _rules[lax.add_p])
+teach_mosaic_gpu_to_add_tangents()

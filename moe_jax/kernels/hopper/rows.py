@@ -11,28 +11,26 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax._src.config import pallas_tpu_interpret_mode_context_manager as _interpret_mode
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Float
 
+from moe_jax._compat import is_pallas_interpreted, read_only_ref
 from moe_jax.kernels.hopper.blocks import PER_ROW, TILE, along_rows, load_vector
-
-_READ_ONLY: Any = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # From jax 0.12.
 
 
 def gather_rows(table: Any, rows: Any, first_column: Any, width: int) -> Float[Array, "rows width"]:
     """`table[rows, first_column:][:, :width]`, in a layout that suits a store to a tile."""
-    if _interpret_mode.value:
+    if is_pallas_interpreted():
         strip = lax.dynamic_slice_in_dim(table[...], first_column, width, axis=1)
         return strip.at[rows[...]].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     shape = rows.shape[0], width
     layout = plgpu.Layout.SMEM_GMEM_COPY(shape, table.dtype, swizzle=128)
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(**_READ_ONLY), layout, layout),
+        arg_types=(read_only_ref(), layout, layout),
         return_type=plgpu.ShapeDtypeStruct(shape, table.dtype, layout=layout),
     )
     def load(_: Any, table: Any, rows: Any, columns: Any) -> Any:
@@ -52,7 +50,7 @@ def gather_rows(table: Any, rows: Any, first_column: Any, width: int) -> Float[A
 def add_rows(table: Any, rows: Any, first_column: Any, values: Float[Array, "rows width"]) -> None:
     """Atomic adds to a float32 table, in no fixed order."""
     width = values.shape[1]
-    if _interpret_mode.value:
+    if is_pallas_interpreted():
         where = rows[...][:, None], first_column + jnp.arange(width)
         table[...] = table[...].at[where].add(values, mode="drop", wrap_negative_indices=False)
         return

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from moe_jax._compat import standard_promotion
 from moe_jax.errors import require_choice
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.choice import run_chosen
@@ -20,6 +21,7 @@ from moe_jax.kernels.tags import tag
 from moe_jax.manual_axes import vary_together
 
 
+@standard_promotion()
 @partial(jax.jit, static_argnames=("top_k", "implementation"))
 @jax.named_scope("indexer")
 def select_entries(
@@ -49,6 +51,7 @@ def select_entries(
     return tag(run_chosen("indexer", implementation, select, index, visible), "selection")
 
 
+@standard_promotion()
 @partial(jax.jit, static_argnames=("target", "scale", "implementation"))
 @jax.named_scope("indexer_loss")
 def indexer_loss(
@@ -81,6 +84,7 @@ def indexer_loss(
     return loss(*vary_together((index, teacher, support)), scale)
 
 
+@standard_promotion()
 @partial(jax.jit, static_argnames="scale")
 def captured_mass(
     teacher: Teacher, selected: Int[Array, "batch seq k"], visible: Span, *, scale: float

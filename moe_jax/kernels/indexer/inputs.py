@@ -25,7 +25,7 @@ class Teacher(NamedTuple):
 
     queries: Float[Array, "batch seq heads d"]
     local_log_mass: Float[Array, "batch seq heads"]
-    """Log-sum-exp of the window and the sink, as `sparse_attention` returns it."""
+    """Log-sum-exp of the window and the sink, as `windowed_sparse_attention` returns it."""
     entries: Float[Array, "batch entries d"]
 
 

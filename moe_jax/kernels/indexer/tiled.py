@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Kernel, pad_axis, pad_to_multiples, round_up
+from moe_jax.kernels.external import without_types
 from moe_jax.kernels.indexer.inputs import IndexInputs
-from moe_jax.manual_axes import without_types
 
 
 class TiledScores(Kernel, abc.ABC):

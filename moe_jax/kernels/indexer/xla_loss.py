@@ -11,18 +11,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from moe_jax._compat import standard_promotion
 from moe_jax.kernels.chunks import MASKED, over_chunks
 from moe_jax.kernels.indexer.inputs import IndexInputs, Teacher, sum_heads
 from moe_jax.kernels.support import Keys, Support, Tiling, over_support, plan_tiling
 from moe_jax.kernels.tags import tag
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
+@partial(jax.custom_jvp, nondiff_argnums=(3,))
 def loss(index: IndexInputs, teacher: Teacher, support: Support, scale: float) -> Array:
-    return _forward(index, teacher, support, scale)[0]
+    return _loss_and_gradient(index, teacher, support, scale)[0]
 
 
-def _forward(
+@standard_promotion()
+def _loss_and_gradient(
     index: IndexInputs, teacher: Teacher, support: Support, scale: float
 ) -> tuple[Array, IndexInputs]:
     num_entries = index.keys.shape[1]
@@ -74,11 +76,13 @@ def _forward(
     return total, tag(IndexInputs(dqueries, dweights, dkeys), "indexer_loss")
 
 
-def _backward(scale: float, gradient: IndexInputs, dloss: Array) -> tuple[Any, ...]:
-    return jax.tree.map(lambda g: (g * dloss).astype(g.dtype), gradient), None, None
-
-
-loss.defvjp(_forward, _backward)
+@loss.defjvp
+@standard_promotion()
+def _loss_jvp(scale: float, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    total, gradient = _loss_and_gradient(primals[0], primals[1], primals[2], scale)
+    pairs = zip(gradient, tangents[0], strict=True)
+    changes = [jnp.sum(g.astype(jnp.float32) * tangent) for g, tangent in pairs]
+    return total, sum(changes[1:], changes[0])
 
 
 def entry_log_mass(

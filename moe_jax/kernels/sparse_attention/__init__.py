@@ -1,5 +1,5 @@
-"""DeepSeek-V4's attention core: a window of tokens, some compressed entries and a sink."""
+"""Attention over the keys that each query selected, alone or beside a sliding window."""
 
-from moe_jax.kernels.sparse_attention.api import sparse_attention
+from moe_jax.kernels.sparse_attention.api import sparse_attention, windowed_sparse_attention
 
-__all__ = ["sparse_attention"]
+__all__ = ["sparse_attention", "windowed_sparse_attention"]

@@ -1,27 +1,114 @@
-"""The public function."""
+"""The public function, and DeepSeek-V4's form of it, which adds a sliding window."""
 
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from einops import rearrange
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from moe_jax._compat import standard_promotion
 from moe_jax.errors import require, require_shape
 from moe_jax.invariance import is_batch_invariant
+from moe_jax.kernels.attention.checks import check_heads, logit_scale
 from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import MASKED, Span
-from moe_jax.kernels.common import Implementation, Kernel
+from moe_jax.kernels.common import Implementation, Kernel, pad_axis
 from moe_jax.kernels.sparse_attention import invariant, reference, xla
 from moe_jax.kernels.sparse_attention.operands import Operands, attend
 from moe_jax.kernels.support import as_support, without_repeats
 from moe_jax.manual_axes import vary_together
 
 
+@standard_promotion()
+def sparse_attention(
+    queries: Float[Array, "batch seq heads d"],
+    keys: Float[Array, "batch keys *kv_heads d"],
+    values: Float[Array, "batch keys *kv_heads d_value"] | None,
+    indices: Int[Array, "batch seq *kv_heads k"],
+    *,
+    scale: float | None = None,
+    sink: Float[Array, " heads"] | None = None,
+    unique_indices: bool = False,
+    implementation: Implementation | Kernel | None = None,
+) -> Float[Array, "batch seq heads d_value"]:
+    """Top-k attention: each query attends only to the keys that `indices` names for it.
+
+    The keys are gathered, so time and memory follow `seq * k`, in the backward pass too.
+
+    Args:
+        queries: [batch, seq, heads, d].
+        keys: [batch, keys, kv_heads, d]; or [batch, keys, d] if all heads share them (MQA).
+        values: likewise, of any width. None reads the keys as the values, in half the work.
+        indices: [batch, seq, k], or [batch, seq, kv_heads, k] for a choice per key head. They
+            are the only mask, causal or other. -1, or any index out of range, names no key,
+            and a query without keys gives zeros.
+        scale: of the logits; None is `d ** -0.5`.
+        sink: [heads], one more logit in each softmax, whose value is zero.
+        unique_indices: a promise that saves a sort. Without it, a repeat counts once.
+        implementation: a kernel's name, which runs or raises; None picks one for the device.
+
+    Returns:
+        [batch, seq, heads, d_value] in the queries' dtype.
+    """
+    keys, values = (x[:, :, None] if x is not None and x.ndim == 3 else x for x in (keys, values))
+    check_heads(queries, keys, keys if values is None else values, sink)
+    (batch, length, heads, _), kv_heads = queries.shape, keys.shape[2]
+    require(
+        jnp.issubdtype(indices.dtype, jnp.integer)
+        and indices.shape[:-1] in ((batch, length), (batch, length, kv_heads)),
+        f"indices must be integers of shape ({batch}, {length}, k) or "
+        f"({batch}, {length}, {kv_heads}, k), got {indices.dtype}{indices.shape}",
+    )
+    sink = jnp.full(heads, MASKED) if sink is None else sink
+    static = logit_scale(scale, queries), unique_indices, implementation
+    return _attend_by_key_head(queries, keys, values, indices, sink, *static)
+
+
+@partial(jax.jit, static_argnums=(5, 6, 7))
+@jax.named_scope("sparse_attention")
+def _attend_by_key_head(
+    queries: Array,
+    keys: Array,
+    values: Array | None,
+    indices: Array,
+    sink: Array,
+    scale: float,
+    unique_indices: bool,
+    implementation: Implementation | Kernel | None,
+) -> Array:
+    width, kv_heads = (keys if values is None else values).shape[3], keys.shape[2]
+    if not (queries.size and keys.size and indices.size):
+        return jnp.zeros_like(queries, shape=(*queries.shape[:3], width))
+    if values is not None:  # One gather then brings a key and its value.
+        keys = jnp.concatenate([keys.astype(queries.dtype), values.astype(queries.dtype)], axis=3)
+        queries = pad_axis(queries, 3, keys.shape[3])
+    indices = indices.astype(jnp.int32)
+    indices = indices if unique_indices else without_repeats(indices)
+
+    def attend_group(group: Any) -> Array:
+        queries, keys, sink, own = group
+        support = as_support(indices if own is None else own, keys.shape[1])
+        operands = Operands(queries, None, None, sink, keys.astype(queries.dtype), support)
+        return _run(operands, None, scale, implementation)[0][..., keys.shape[2] - width :]
+
+    groups = (
+        rearrange(queries, "b s (g r) d -> g b s r d", g=kv_heads),
+        jnp.moveaxis(keys, 2, 0),
+        sink.reshape(kv_heads, -1),
+        jnp.moveaxis(indices, 2, 0) if indices.ndim == 4 else None,
+    )
+    if kv_heads == 1:
+        return attend_group(jax.tree.map(lambda x: x[0], groups))
+    return rearrange(lax.map(attend_group, groups), "g b s r d -> b s (g r) d")
+
+
+@standard_promotion()
 @partial(jax.jit, static_argnames=("window", "scale", "unique_indices", "implementation"))
 @jax.named_scope("sparse_attention")
-def sparse_attention(
+def windowed_sparse_attention(
     queries: Float[Array, "batch seq heads d"],
     window_kv: Float[Array, "batch history_and_seq d"],
     window_lengths: Int[Array, "batch seq"],
@@ -70,11 +157,21 @@ def sparse_attention(
     seen = jnp.minimum(window_lengths, jnp.arange(length) + window - max(missing, 0))
     seen = jnp.clip(seen, 0, window).astype(jnp.int32)
 
+    operands = Operands(queries, window_kv, seen, sink, entries, support)
+    return _run(operands, window_lengths, scale, implementation)
+
+
+def _run(
+    operands: Operands,
+    document_lengths: Array | None,
+    scale: float,
+    implementation: Implementation | Kernel | None,
+) -> tuple[Array, Array]:
     # Starting above MASKED gives masked keys no weight even before a real one is seen.
-    sink = jnp.maximum(sink.astype(jnp.float32), MASKED / 2)
-    operands = vary_together(Operands(queries, window_kv, seen, sink, entries, support))
+    sink = jnp.maximum(operands.sink.astype(jnp.float32), MASKED / 2)
+    operands = vary_together(operands._replace(sink=sink))
     if is_batch_invariant():
-        output, local_log_mass = invariant.attend(operands, window_lengths, scale)
+        output, local_log_mass = invariant.attend(operands, document_lengths, scale)
     elif implementation == "reference":
         output, local_log_mass = reference.attend(operands, scale)
     else:

@@ -14,7 +14,7 @@ from moe_jax.kernels.support import Gathered, plan_tiling
 
 
 def attend(
-    operands: Operands, document_lengths: Int[Array, "batch seq"], scale: float
+    operands: Operands, document_lengths: Int[Array, "batch seq"] | None, scale: float
 ) -> tuple[Array, Array]:
     queries, window_kv, _, sink, entries, support = operands
     block = min(round_up(operands.window, 16), KEY_BLOCK)
@@ -22,16 +22,19 @@ def attend(
     def attend_chunk(_: None, __: Array, chunk: Any) -> tuple[None, tuple[Array, Array]]:
         q, window, origin, support = chunk
         from_window, from_entries = (partial(add_keys, q, scale, x) for x in (window_kv, entries))
-        local = softmax = over_anchored_blocks(
-            window, origin, from_window, only_sink(q, sink), block
-        )
+        local = softmax = only_sink(q, sink)
+        if window is not None:
+            local = softmax = over_anchored_blocks(window, origin, from_window, local, block)
         if isinstance(support, Span):
             softmax = over_anchored_blocks(support, support.first, from_entries, local)
         elif support is not None:
             softmax = from_entries(Gathered(*support), local)
         return None, (softmax.output.astype(q.dtype), local.log_mass[..., 0])
 
-    window = operands.window_span
-    chunks = queries, window, window.stop - document_lengths, support
+    window = origin = None
+    if document_lengths is not None:
+        window = operands.window_span
+        origin = window.stop - document_lengths
+    chunks = queries, window, origin, support
     size = plan_tiling(queries.shape, support, 2**30, operands.window).chunk
     return over_chunks(attend_chunk, None, chunks, size)[1]

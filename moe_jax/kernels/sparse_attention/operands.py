@@ -1,12 +1,12 @@
 """What every implementation of sparse attention takes, and the gradient that joins its passes."""
 
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from moe_jax.kernels.autodiff import with_backward_pass
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.support import Support
 from moe_jax.kernels.tags import tag
@@ -16,15 +16,26 @@ PerHead = Float[Array, "batch seq heads"]
 
 class Operands(NamedTuple):
     queries: Float[Array, "batch seq heads d"]
-    window_kv: Float[Array, "batch window_less_one_and_seq d"]
-    window_lengths: Int[Array, "batch seq"]
+    window_kv: Float[Array, "batch window_less_one_and_seq d"] | Any
+    """This and `window_lengths` are None without a window."""
+    window_lengths: Int[Array, "batch seq"] | Any
     sink: Float[Array, " heads"]
     entries: Float[Array, "batch entries d"] | None
     support: Support | None
 
     @property
     def window(self) -> int:
+        if self.window_kv is None:
+            return 0
         return self.window_kv.shape[1] - self.queries.shape[1] + 1
+
+    def with_window(self) -> "Operands":
+        """For code that needs a window: one that shows no query anything."""
+        if self.window:
+            return self
+        one_head = self.queries[:, :, 0]
+        lengths = jnp.zeros_like(one_head[..., 0], jnp.int32)
+        return self._replace(window_kv=jnp.zeros_like(one_head), window_lengths=lengths)
 
     @property
     def window_span(self) -> Span:
@@ -42,7 +53,7 @@ class Attended(NamedTuple):
 
 class Gradients(NamedTuple):
     queries: Array
-    window_kv: Array
+    window_kv: Array | None
     """This and `entries` may be float32, and padded."""
     entries: Array | None
     baseline: PerHead
@@ -64,11 +75,6 @@ def find_baseline(output: Array, doutput: Array) -> PerHead:
     return jnp.sum(output.astype(jnp.float32) * doutput, axis=-1)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def attend(operands: Operands, scale: float, passes: Passes) -> tuple[Array, Array]:
-    return _forward(operands, scale, passes)[0]
-
-
 def _forward(operands: Operands, scale: float, passes: Passes) -> tuple[Any, Any]:
     attended = tag(passes.forward(operands, scale), "attention")
     return (attended.output, attended.local_log_mass), (operands, attended)
@@ -87,4 +93,4 @@ def _backward(scale: float, passes: Passes, residuals: Any, cotangents: Any) -> 
     return (Operands(found.queries, dwindow, nothing, dsink, dentries, nothing),)
 
 
-attend.defvjp(_forward, _backward)
+attend = with_backward_pass(_forward, _backward, static_argnums=(1, 2))

@@ -3,12 +3,11 @@
 import abc
 from typing import Any
 
-import jax
 from jaxtyping import Array
 
 from moe_jax.kernels.common import Kernel, pad_to_multiples, trim_to
+from moe_jax.kernels.external import without_types
 from moe_jax.kernels.sparse_attention.operands import Attended, Gradients, Operands, find_baseline
-from moe_jax.manual_axes import without_types
 
 
 class PaddedPasses(Kernel, abc.ABC):
@@ -38,10 +37,13 @@ class PaddedPasses(Kernel, abc.ABC):
             self.tiled_backward, self._pad(operands), *per_head, doutput, scale=scale
         )
         like = operands.queries, operands.window_kv, operands.entries
-        dqueries, dwindow, dentries = jax.tree.map(lambda d, x: trim_to(d, x.shape), found, like)
+        dqueries, dwindow, dentries = (
+            None if x is None else trim_to(d, x.shape) for d, x in zip(found, like, strict=True)
+        )
         return Gradients(dqueries, dwindow, dentries, baseline)
 
     def _pad(self, operands: Operands) -> Operands:
+        operands = operands.with_window()
         entries: Any = operands.entries
         return operands._replace(
             queries=pad_to_multiples(operands.queries, self.head_multiple, 128),

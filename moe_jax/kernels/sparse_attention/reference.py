@@ -11,6 +11,7 @@ from moe_jax.kernels.support import dense_mask
 
 
 def attend(operands: Operands, scale: float) -> tuple[Array, Array]:
+    operands = operands.with_window()
     queries, keys, _, sink, entries, support = operands
     mask = operands.window_span.mask(0, rows := keys.shape[1])
     if entries is not None and support is not None:

@@ -19,8 +19,10 @@ def forward(operands: Operands, scale: float) -> Attended:
 
     def attend_chunk(_: None, start: Array, chunk: Any) -> tuple[None, Attended]:
         q, lengths, support = chunk
-        band = _band(start, lengths, operands.window)
-        local = softmax = add_keys(q, scale, window_table, band, only_sink(q, operands.sink))
+        local = softmax = only_sink(q, operands.sink)
+        if operands.window:
+            band = _band(start, lengths, operands.window)
+            local = softmax = add_keys(q, scale, window_table, band, local)
         if support is not None:
             softmax = over_support(support, tiling, partial(add_keys, q, scale, entry_table), local)
         log_masses = softmax.log_mass[..., 0], local.log_mass[..., 0]
@@ -64,8 +66,10 @@ def backward(operands: Operands, attended: Attended, doutput: Array, scale: floa
             return dq + keys.mix(dlogits, rows), keys.scatter(dtable, weights, both)
 
         dwindow, dentries = dtables
-        state = jnp.zeros_like(q, jnp.float32), dwindow
-        dq, dwindow = pull_back_keys(window_table, _band(start, lengths, operands.window), state)
+        dq = jnp.zeros_like(q, jnp.float32)
+        if operands.window:
+            band = _band(start, lengths, operands.window)
+            dq, dwindow = pull_back_keys(window_table, band, (dq, dwindow))
         if support is not None:
             pull_back_entries = partial(pull_back_keys, entry_table)
             dq, dentries = over_support(support, tiling, pull_back_entries, (dq, dentries))
@@ -80,13 +84,14 @@ def backward(operands: Operands, attended: Attended, doutput: Array, scale: floa
     return Gradients(dqueries, dtables[0], dtables[1], baseline)
 
 
-def _prepare(operands: Operands) -> tuple[Tiling, Array, Any]:
+def _prepare(operands: Operands) -> tuple[Tiling, Any, Any]:
     """The tiling, and both tables padded for it."""
     shape, window, entries = operands.queries.shape, operands.window, operands.entries
     tiling = plan_tiling(
         shape, operands.support, 0 if entries is None else entries.shape[1], window
     )
-    window_table = pad_axis(operands.window_kv, 1, round_up(shape[1], tiling.chunk) + window - 1)
+    rows = round_up(shape[1], tiling.chunk) + window - 1
+    window_table = pad_axis(operands.window_kv, 1, rows) if window else None
     return tiling, window_table, None if entries is None else tiling.pad(entries)
 
 

@@ -22,7 +22,7 @@ from moe_jax.kernels.indexer import (
     select_entries,
 )
 from moe_jax.kernels.products import project_groups
-from moe_jax.kernels.sparse_attention import sparse_attention
+from moe_jax.kernels.sparse_attention import windowed_sparse_attention
 from moe_jax.kernels.tags import tag
 from moe_jax.layers.basic import (
     Linear,
@@ -229,7 +229,7 @@ class CompressedSparseAttention(ShardedModule):
     def _attend(
         self, entries: Array | None, queries: Array, window_kv: Array, lengths: Array, attended: Any
     ) -> tuple[Array, Array]:
-        return sparse_attention(
+        return windowed_sparse_attention(
             queries,
             window_kv,
             lengths,

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.common import Kernel, pad_to_multiples, take_rows, trim_to
+from moe_jax.kernels.external import without_types
 from moe_jax.kernels.grouped_matmul.sorting import Groups
-from moe_jax.manual_axes import without_types
 
 
 class Rows(NamedTuple):
@@ -32,21 +32,21 @@ class Term(NamedTuple):
     matrices: Sequence[Float[Array, "experts _ _"]]
 
 
-class Finished(NamedTuple):
+class Outputs(NamedTuple):
     outputs: Sequence[Float[Array, "rows columns"]]
-    to_sum: Float[Array, "rows _"] | None = None
+    row_sums: Float[Array, "rows _"] | None = None
     """Only the sums of its rows are kept."""
 
 
-Finish = Callable[[Sequence[Array], Sequence[Array], Array], Finished]
-"""Elementwise, in float32: from the products, the arrays `beside` and the rows' weights."""
+Epilogue = Callable[[Sequence[Array], Sequence[Array], Array], Outputs]
+"""Elementwise, in float32: from the products, the arrays `side_inputs` and the rows' weights."""
 
 
-def keep(products: Sequence[Array], beside: Sequence[Array], weights: Array) -> Finished:
-    return Finished(products)
+def keep(products: Sequence[Array], side_inputs: Sequence[Array], weights: Array) -> Outputs:
+    return Outputs(products)
 
 
-class GroupedProducts(abc.ABC):
+class Backend(abc.ABC):
     tile = 1
     """Each group is a multiple of this many rows."""
     row_multiple = 1
@@ -58,11 +58,11 @@ class GroupedProducts(abc.ABC):
         groups: Groups,
         terms: Sequence[Term],
         weights: Float[Array, " rows"],
-        finish: Finish = keep,
-        beside: Sequence[Float[Array, "rows columns"]] = (),
+        epilogue: Epilogue = keep,
+        side_inputs: Sequence[Float[Array, "rows columns"]] = (),
         *,
         transpose: bool = False,
-    ) -> Finished:
+    ) -> Outputs:
         """Product j adds up `rows @ matrices[j]` over the terms, each row with its expert's.
 
         Outputs have the rows' dtype, and are undefined past the last group.
@@ -79,7 +79,7 @@ class GroupedProducts(abc.ABC):
         return rows.gathered()
 
 
-class Unfused(GroupedProducts):
+class Unfused(Backend):
     """From a plain grouped matmul, with all else left to XLA.
 
     Matrices that share their rows or their result are joined, so that each is read once.
@@ -98,18 +98,20 @@ class Unfused(GroupedProducts):
         groups: Groups,
         terms: Sequence[Term],
         weights: Array,
-        finish: Finish = keep,
-        beside: Sequence[Array] = (),
+        epilogue: Epilogue = keep,
+        side_inputs: Sequence[Array] = (),
         *,
         transpose: bool = False,
-    ) -> Finished:
+    ) -> Outputs:
         inputs, outputs = (2, 1) if transpose else (1, 2)
         rows = jnp.concatenate([term.rows.array for term in terms], axis=1)
         matrices = jnp.concatenate([jnp.concatenate(x.matrices, outputs) for x in terms], inputs)
         joined = self.ragged_matmul(rows, matrices, groups.sizes, transpose=transpose)
         products = [x.astype(jnp.float32) for x in jnp.split(joined, len(terms[0].matrices), 1)]
-        beside = [x.astype(jnp.float32) for x in beside]
-        finished = finish(products, beside, jnp.broadcast_to(weights[:, None], products[0].shape))
+        side_inputs = [x.astype(jnp.float32) for x in side_inputs]
+        finished = epilogue(
+            products, side_inputs, jnp.broadcast_to(weights[:, None], products[0].shape)
+        )
         return finished._replace(outputs=[x.astype(rows.dtype) for x in finished.outputs])
 
     def outer(self, groups: Groups, left: Rows, rights: Sequence[Rows], dtype: Any) -> list[Array]:
@@ -118,8 +120,8 @@ class Unfused(GroupedProducts):
         return [x.astype(dtype) for x in jnp.split(joined, len(rights), axis=2)]
 
 
-class Fused(GroupedProducts, Kernel):
-    """Pallas kernels that run `finish` on each tile. Widths are padded to multiples of 128."""
+class Fused(Backend, Kernel):
+    """Pallas kernels that run `epilogue` on each tile. Widths are padded to multiples of 128."""
 
     @abc.abstractmethod
     def tiled_matmul(
@@ -127,13 +129,13 @@ class Fused(GroupedProducts, Kernel):
         groups: Groups,
         terms: Sequence[Term],
         weights: Array,
-        beside: Sequence[Array],
+        side_inputs: Sequence[Array],
         *,
-        finish: Finish,
-        shapes: Finished,
+        epilogue: Epilogue,
+        shapes: Outputs,
         transpose: bool,
-    ) -> Finished:
-        """`shapes` are those of `finish` on whole arrays. `to_sum` has a column for each tile."""
+    ) -> Outputs:
+        """`shapes` are those of `epilogue` on whole arrays. `row_sums` has a column per tile."""
 
     @abc.abstractmethod
     def tiled_outer(
@@ -145,26 +147,26 @@ class Fused(GroupedProducts, Kernel):
         groups: Groups,
         terms: Sequence[Term],
         weights: Array,
-        finish: Finish = keep,
-        beside: Sequence[Array] = (),
+        epilogue: Epilogue = keep,
+        side_inputs: Sequence[Array] = (),
         *,
         transpose: bool = False,
-    ) -> Finished:
+    ) -> Outputs:
         columns = terms[0].matrices[0].shape[1 if transpose else 2]
         terms = [
             Term(_widen(rows), [pad_to_multiples(each, 128, 128) for each in matrices])
             for rows, matrices in terms
         ]
-        beside = [pad_to_multiples(x, 128) for x in beside]
+        side_inputs = [pad_to_multiples(x, 128) for x in side_inputs]
         whole = jax.ShapeDtypeStruct((len(weights), columns + -columns % 128), jnp.float32)
         shapes = jax.eval_shape(
-            finish, [whole] * len(terms[0].matrices), [whole] * len(beside), whole
+            epilogue, [whole] * len(terms[0].matrices), [whole] * len(side_inputs), whole
         )
-        options = {"finish": finish, "shapes": shapes, "transpose": transpose}
-        outputs, to_sum = without_types(
-            self.tiled_matmul, groups, terms, weights, beside, **options
+        options = {"epilogue": epilogue, "shapes": shapes, "transpose": transpose}
+        outputs, row_sums = without_types(
+            self.tiled_matmul, groups, terms, weights, side_inputs, **options
         )
-        return Finished([x[:, :columns] for x in outputs], to_sum)
+        return Outputs([x[:, :columns] for x in outputs], row_sums)
 
     def outer(self, groups: Groups, left: Rows, rights: Sequence[Rows], dtype: Any) -> list[Array]:
         shape = len(groups.sizes), left.array.shape[1], rights[0].array.shape[1]
