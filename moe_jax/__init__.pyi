@@ -57,6 +57,7 @@ from .routing import RouterConfig as RouterConfig
 from .routing import RouterStats as RouterStats
 from .routing import RouterTotals as RouterTotals
 from .routing import Routing as Routing
+from .routing import Selector as Selector
 from .routing import next_expert_bias as next_expert_bias
 from .routing import orthogonal_loss as orthogonal_loss
 from .routing import route as route

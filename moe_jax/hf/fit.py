@@ -14,6 +14,7 @@ from moe_jax.hf.multimodal import WHOLE
 from moe_jax.layers.compressed import CompressedAttentionConfig
 from moe_jax.models.config import LayerSpec, ModelConfig
 from moe_jax.routing import RouterConfig
+from moe_jax.routing.selectors import SELECTORS
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 PER_LAYER = (
@@ -118,10 +119,9 @@ def _layer(config: ModelConfig, spec: LayerSpec) -> dict[str, Any]:
 
 def _router(router: RouterConfig) -> dict[str, Any]:
     names = "num_experts", "top_k", "zero_experts", "score", "scale", "capacity"
-    only_in_training = router.select in ("sinkhorn", "gumbel", "gumbel_after_first")
+    only_in_training = router.select in SELECTORS and router.selector.top_k_in_eval
     limits = router.groups and router.groups.keep < router.groups.count
-    # A score that rises with the logit ranks experts as the logit does.
-    is_monotone = router.score in ("softmax", "sigmoid", "sqrtsoftplus") and not limits
+    is_monotone = router.scorer.keeps_order and not limits
     return {name: getattr(router, name) for name in names} | {
         "select": "top_k" if only_in_training else router.select,
         "select_by": "score" if is_monotone else router.select_by,

@@ -14,7 +14,7 @@ from moe_jax.hf.families.common import Settings
 from moe_jax.hf.fit import differences
 from moe_jax.models.config import ModelConfig
 from moe_jax.routing import Groups
-from moe_jax.routing.selection import SELECTIONS
+from moe_jax.routing.selectors import SELECTORS
 
 KEY = "moe_jax_training"
 
@@ -32,7 +32,7 @@ def with_training_settings(config: ModelConfig, settings: Settings) -> ModelConf
     for key in recorded:
         require_choice(f"each key of {KEY}", key, _recordable(config))
     # Any other name would be imported.
-    require_choice(f"{KEY}: router.select", recorded.get("router.select", "top_k"), SELECTIONS)
+    require_choice(f"{KEY}: router.select", recorded.get("router.select", "top_k"), SELECTORS)
     if groups := recorded.get("router.groups"):
         recorded["router.groups"] = Groups(**groups)
     trained = _replaced(config, unflatten_dict(recorded, sep="."))

@@ -11,7 +11,6 @@ from moe_jax.errors import require
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.routing import RouterConfig
-from moe_jax.routing.scores import SIGNED_SCORES
 from moe_jax.sharding import weight_shardings
 
 
@@ -20,7 +19,7 @@ def upcycled_config(dense: ModelConfig, router: RouterConfig) -> ModelConfig:
     require(
         router.normalize
         and router.scale == 1
-        and not (router.capacity or router.zero_experts or router.score in SIGNED_SCORES),
+        and not (router.capacity or router.zero_experts or router.has_signed_scores),
         "an upcycled model keeps its outputs only if each token's weights add up to 1: use "
         "normalize=True, scale=1, a positive score, and no capacity or zero_experts",
     )

@@ -1,65 +1,40 @@
-"""What a router does, as frozen values that are checked when they are made."""
+"""What a router does, as frozen values that are checked when made; and checks of its inputs."""
 
 import dataclasses
-import math
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args, get_type_hints
 
-from moe_jax.errors import InputError, require, require_choice, require_integers, require_numbers
-from moe_jax.routing.scores import SCORES, SIGNED_SCORES
-from moe_jax.routing.selection import SELECTIONS
+import jax
+import jax.numpy as jnp
+import numpy as np
 
-
-@dataclasses.dataclass(frozen=True)
-class Groups:
-    """Experts form `count` contiguous groups, and a token chooses within its best `keep`."""
-
-    count: int
-    keep: int
-    rated_by: int = 1
-    """A group's rating is the sum of this many of its largest keys."""
-
-    def __post_init__(self) -> None:
-        require_integers(self, "count", "keep", "rated_by")
-        require(
-            self.keep <= self.count,
-            f"groups.keep ({self.keep}) exceeds groups.count ({self.count})",
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class Capacity:
-    """Each expert keeps `factor` times the mean load of one call and drops the rest."""
-
-    factor: float = 1.0
-    _: dataclasses.KW_ONLY
-    priority: Literal["weight", "position", "choice", "random"] = "weight"
-    eval_factor: float | None = None
-    minimum: int = 0
-    maximum: int | None = None
-
-    def __post_init__(self) -> None:
-        _require_literals(self, "priority")
-        require_numbers(self, "factor")
-        require_integers(self, "minimum", at_least=0)
-        if self.eval_factor is not None:
-            require_numbers(self, "eval_factor")
-        if self.maximum is not None:
-            require_integers(self, "maximum")
-
-    def slots(self, assignments: int, num_experts: int, train: bool) -> int:
-        factor = self.factor if train or self.eval_factor is None else self.eval_factor
-        # Rounded first, because 1.1 * 10 is a little over 11 in floating point.
-        slots = max(math.ceil(round(factor * assignments / num_experts, 6)), self.minimum, 1)
-        return slots if self.maximum is None else min(slots, self.maximum)
+from moe_jax._compat import standard_promotion
+from moe_jax.documents import zero_padded_ids
+from moe_jax.errors import (
+    InputError,
+    require,
+    require_choice,
+    require_ids,
+    require_integers,
+    require_numbers,
+    require_shape,
+)
+from moe_jax.routing.candidates import Groups, Selector
+from moe_jax.routing.capacity import Capacity
+from moe_jax.routing.compat.megatron import megatron_fields
+from moe_jax.routing.compat.paddle import paddle_fields
+from moe_jax.routing.presets import PRESETS
+from moe_jax.routing.scores import SCORES, Score
+from moe_jax.routing.selectors import SELECTORS
 
 
 @dataclasses.dataclass(frozen=True)
 class RouterConfig:
-    """The stages of a router. The defaults: softmax, top-k, normalised, dropless, no loss.
+    """How tokens are sent to experts. By default: softmax, top-k, normalised, dropless, no loss.
 
     `score` and `select` take a built-in name, a function, or "module:function".
+    `select` also takes a `Selector`.
     """
 
     num_experts: int
@@ -93,7 +68,7 @@ class RouterConfig:
     count_first_choice_only: bool = False
 
     bias_update: Literal["sign", "quantile", "micro_batch_quantile", None] = None
-    """The rule that moves the expert bias. With None, a layer has no bias."""
+    """Loss-free balancing: the rule that moves the expert bias. With None, a layer has no bias."""
     bias_rate: float = 1e-3
     bias_bins: int = 1000
     bias_ema: float = 0.0
@@ -101,24 +76,30 @@ class RouterConfig:
     @classmethod
     def preset(cls, name: str, **changes: Any) -> "RouterConfig":
         """A published router, such as "deepseek_v3", with `changes` applied."""
-        from moe_jax.routing.presets import PRESETS
-
         require_choice("preset", name, PRESETS)
-        return dataclasses.replace(PRESETS[name], **changes)
+        return cls(**PRESETS[name] | changes)
 
     @classmethod
     def from_megatron(cls, flags: Mapping[str, Any]) -> "RouterConfig":
         """The router that these Megatron or MindSpeed-LLM flags describe."""
-        from moe_jax.routing.megatron import from_megatron
-
-        return from_megatron(flags)
+        return cls(**megatron_fields(flags))
 
     @classmethod
     def from_paddle(cls, flags: Mapping[str, Any]) -> "RouterConfig":
         """The router that these PaddleNLP gate options describe."""
-        from moe_jax.routing.paddle import from_paddle
+        return cls(**paddle_fields(flags))
 
-        return from_paddle(flags)
+    @property
+    def scorer(self) -> Score:
+        """The record that `score` stands for."""
+        found = _resolve("score", self.score, SCORES)
+        return found if isinstance(found, Score) else Score(found)
+
+    @property
+    def selector(self) -> Selector:
+        """The record that `select` stands for. A bare function may read keys and draw noise."""
+        found = _resolve("select", self.select, SELECTORS)
+        return found if isinstance(found, Selector) else Selector(found, draws_noise=True)
 
     @property
     def total_experts(self) -> int:
@@ -127,37 +108,29 @@ class RouterConfig:
 
     @property
     def width(self) -> int:
-        """The last dimension of `Routing.experts`."""
-        return self.top_k
+        """The most experts that a token can have: `top_k`, except under expert choice."""
+        return self.selector.width(self) if self.selector.width else self.top_k
 
     @property
     def reads_token_ids(self) -> bool:
         """Whether the choice follows from `token_ids`, through a hash table."""
-        return self.select == "hash"
+        return self.selector.reads == "token_ids"
 
     @property
     def has_signed_scores(self) -> bool:
-        return self.score in SIGNED_SCORES
+        """Whether a score can be negative."""
+        return self.scorer.signed
 
     @property
     def draws_noise(self) -> bool:
         """Whether training may need a key."""
-        quiet = self.select in ("top_k", "hash", "fixed", "sinkhorn")
-        return bool(
-            self.jitter or not quiet or (self.capacity and self.capacity.priority == "random")
-        )
+        drops_at_random = self.capacity and self.capacity.priority == "random"
+        return bool(self.jitter or self.selector.draws_noise or drops_at_random)
 
     @property
     def has_balance_loss(self) -> bool:
+        """Whether any load-balancing loss has a coefficient."""
         return bool(self.expert_loss or self.device_loss or self.comm_loss)
-
-    @property
-    def score_function(self) -> Callable[..., Any]:
-        return _resolve("score", self.score, SCORES)
-
-    @property
-    def select_function(self) -> Callable[..., Any]:
-        return _resolve("select", self.select, SELECTIONS)
 
     def __post_init__(self) -> None:
         self._check_fields()
@@ -172,13 +145,10 @@ class RouterConfig:
         require_numbers(self, "scale")
         losses = "expert_loss", "device_loss", "comm_loss", "z_loss", "orthogonal_loss"
         require_numbers(self, "jitter", "bias_rate", "bias_ema", *losses, zero=True)
-        _require_literals(self, "gate_dtype", "select_by", "loss_scope", "bias_update")
-        for name in (
-            "normalize",
-            "normalize_after_drop",
-            "straight_through",
-            "count_first_choice_only",
-        ):
+        hints = get_type_hints(RouterConfig)
+        for name in ("gate_dtype", "select_by", "loss_scope", "bias_update"):
+            require_choice(name, getattr(self, name), get_args(hints[name]))
+        for name in (name for name, hint in hints.items() if hint is bool):
             require_choice(name, getattr(self, name), (True, False))
         for name in ("jitter", "bias_ema"):
             require(getattr(self, name) < 1, f"{name} must be below 1, got {getattr(self, name)}")
@@ -188,8 +158,6 @@ class RouterConfig:
                 value is None or isinstance(value, kind),
                 f"{name} must be a {kind.__name__} or None, got {value!r}",
             )
-        _resolve("score", self.score, SCORES)
-        _resolve("select", self.select, SELECTIONS)
 
     def _check_selection(self) -> None:
         require(
@@ -197,16 +165,12 @@ class RouterConfig:
             f"top_k ({self.top_k}) exceeds num_experts + zero_experts ({self.total_experts})",
         )
         require(
-            not (self.has_balance_loss and self.score in SIGNED_SCORES),
+            not (self.has_signed_scores and self.has_balance_loss),
             f"score={self.score!r} can be negative, so it gives no probabilities for "
             "expert_loss, device_loss or comm_loss",
         )
-        if self.select == "sparsemixer":
-            require(
-                self.top_k == 2 and self.score == "softmax",
-                "select='sparsemixer' is defined for top_k=2 and score='softmax', "
-                f"got {self.top_k} and {self.score!r}",
-            )
+        if self.selector.check:
+            self.selector.check(self)
 
     def _check_groups(self) -> None:
         if self.groups is None:
@@ -214,7 +178,7 @@ class RouterConfig:
                 require(not getattr(self, name), f"{name} is a sum over groups: set groups")
             return
         require(
-            self.select not in IGNORE_BIAS_AND_GROUPS,
+            self.selector.reads != "scores",
             f"groups limit a top-k, and select={self.select!r} would ignore them",
         )
         size, remainder = divmod(self.total_experts, self.groups.count)
@@ -236,7 +200,7 @@ class RouterConfig:
         if self.bias_update is None:
             return
         require(
-            self.select not in (*IGNORE_BIAS_AND_GROUPS, "hash", "fixed"),
+            self.selector.reads == "keys",
             f"bias_update is set, but select={self.select!r} reads no bias",
         )
         if self.bias_update != "sign":
@@ -246,22 +210,13 @@ class RouterConfig:
                 "use select='top_k', no groups, and top_k below the number of experts",
             )
         require(
-            self.bias_update != "quantile" or self.score in ("sigmoid", "softmax"),
+            self.bias_update != "quantile" or self.scorer.within_0_and_1,
             "bias_update='quantile' bins scores between 0 and 1: score must be 'sigmoid' or "
             f"'softmax', got {self.score!r}",
         )
 
 
-IGNORE_BIAS_AND_GROUPS = ("sinkhorn", "gumbel", "gumbel_after_first", "sparsemixer")
-
-
-def _require_literals(config: object, *fields: str) -> None:
-    hints = get_type_hints(type(config))
-    for field in fields:
-        require_choice(field, getattr(config, field), get_args(hints[field]))
-
-
-def _resolve(field: str, value: Any, built_in: Mapping[str, Any]) -> Callable[..., Any]:
+def _resolve(field: str, value: Any, built_in: Mapping[str, Any]) -> Any:
     if callable(value):
         return value
     if isinstance(value, str) and ":" in value:
@@ -273,3 +228,33 @@ def _resolve(field: str, value: Any, built_in: Mapping[str, Any]) -> Callable[..
         return function
     require_choice(field, value, built_in)
     return built_in[value]
+
+
+@standard_promotion()
+def check_choices(
+    config: RouterConfig,
+    shape: tuple[int, ...],
+    token_ids: Any,
+    hash_table: Any,
+    segment_ids: Any,
+    replay: Any,
+) -> None:
+    """Refuses bad ids of tokens or experts. Under `jit`, their values cannot be checked."""
+    if replay is not None:
+        require_shape("replay", replay, (*shape, config.width))
+        require_ids("replay", replay, config.total_experts, start=-1)
+    if token_ids is not None:
+        require_shape("token_ids", token_ids, shape)
+        if hash_table is not None:
+            if segment_ids is not None:
+                token_ids = zero_padded_ids(token_ids, jnp.asarray(segment_ids))
+            require_ids("token_ids", token_ids, len(hash_table))
+
+
+def check_hash_table(table: Any, config: RouterConfig) -> None:
+    """Refuses a table that is not [vocab, top_k] distinct experts."""
+    require_shape("hash_table", table, (len(table), config.top_k))
+    require_ids("hash_table", table, config.total_experts)
+    if not isinstance(table, jax.core.Tracer):
+        repeats = np.flatnonzero((np.diff(np.sort(table, axis=1), axis=1) == 0).any(1))
+        require(not repeats.size, f"hash_table repeats an expert in rows {repeats[:5].tolist()}")

@@ -1,5 +1,6 @@
-"""The balance losses over a pool of tokens, and the orthogonal loss."""
+"""What a router reports: sums and counts, and the losses and health figures that follow."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -7,9 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from moe_jax._compat import standard_promotion
 from moe_jax.documents import Documents
+from moe_jax.errors import InputError
+from moe_jax.routing.candidates import Candidates
 from moe_jax.routing.config import RouterConfig
-from moe_jax.routing.scores import reciprocal
+from moe_jax.routing.scores import normalize, reciprocal
 
 
 class Pool(NamedTuple):
@@ -23,7 +27,7 @@ class Pool(NamedTuple):
 
 
 class RouterTotals(NamedTuple):
-    """A whole optimizer step's counts, which make micro-batch losses add up to the step's."""
+    """An optimizer step's counts, which make its losses add up under gradient accumulation."""
 
     tokens: Int[Array, "*layers"]
     documents: Int[Array, "*layers"]
@@ -35,6 +39,147 @@ class RouterTotals(NamedTuple):
 
     def __radd__(self, start: int) -> "RouterTotals":
         return self if start == 0 else NotImplemented
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RouterStats:
+    """A router's counts and losses. They stack over layers, and add (`+`) over micro-batches."""
+
+    counts: Int[Array, "*layers experts"]
+    """Assignments before any drop."""
+    dropped: Int[Array, "*layers"]
+    documents: Int[Array, "*layers"]
+    pool: Pool
+    balance_sums: Float[Array, "*layers 3"]
+    """Balance losses whose pools end within a call, summed over documents or tokens."""
+    z_sum: Float[Array, "*layers"]
+    orthogonal_sum: Float[Array, "*layers"]
+    entropy_sum: Float[Array, "*layers"]
+    quantiles: Array | None
+    """What quantile balancing observed."""
+    config: RouterConfig = dataclasses.field(metadata={"static": True})
+    choices: Int[Array, "*layers batch seq width"] | None = None
+    """The experts before any drop, as `replay` takes them. A layer fills it; a sum has none."""
+
+    def __add__(self, other: "RouterStats") -> "RouterStats":
+        terms = (dataclasses.replace(stats, choices=None) for stats in (self, other))
+        return jax.tree.map(jnp.add, *terms)
+
+    def __radd__(self, start: int) -> "RouterStats":
+        return dataclasses.replace(self, choices=None) if start == 0 else NotImplemented
+
+    @property
+    def totals(self) -> RouterTotals:
+        """What `loss` needs of a whole step, once these are the sum of its micro-batches."""
+        return RouterTotals(self.pool.tokens, self.documents, self.pool)
+
+    @property
+    def aux_loss(self) -> Float[Array, ""]:
+        """The sum over losses and layers, each times its coefficient."""
+        return self.loss()
+
+    @standard_promotion()
+    def loss(self, totals: RouterTotals | None = None) -> Float[Array, ""]:
+        """`aux_loss`; or, with a whole step's `totals`, this micro-batch's share of it."""
+        weighted = (
+            coefficient * term.sum()
+            for name, term in self.losses(totals).items()
+            if (coefficient := getattr(self.config, f"{name}_loss"))
+        )
+        return sum(weighted, jnp.zeros((), jnp.float32))
+
+    @standard_promotion()
+    def losses(self, totals: RouterTotals | None = None) -> dict[str, Float[Array, "*layers"]]:
+        """Unweighted, per layer. A balance loss over all layers is one number."""
+        totals = self.totals if totals is None else totals
+        tokens = jnp.maximum(totals.tokens, 1)
+        balance = self._balance(totals)
+        return {
+            "expert": balance[..., 0],
+            "device": balance[..., 1],
+            "comm": balance[..., 2],
+            "z": self.z_sum / tokens,
+            "orthogonal": self.orthogonal_sum / tokens,
+        }
+
+    def _balance(self, totals: RouterTotals) -> Array:
+        scope = self.config.loss_scope
+        if scope in ("sequence", "micro_batch"):
+            pools = totals.documents if scope == "sequence" else totals.tokens
+            return self.balance_sums / jnp.maximum(pools, 1)[..., None]
+        if totals.pool is None and self.config.has_balance_loss:
+            raise InputError(f"loss_scope={scope!r} needs the step's expert counts in totals.pool")
+        # Given the step's counts, the loss is linear in each micro-batch's probabilities.
+        pool = (totals.pool or self.pool)._replace(probabilities=self.pool.probabilities)
+        if scope == "all_layers":
+            pool = jax.tree.map(lambda sums: sums.sum(range(self.documents.ndim)), pool)
+        return balance_losses(self.config, pool)
+
+    @property
+    @standard_promotion()
+    def load(self) -> Float[Array, "*layers experts"]:
+        """Each expert's assignments over the mean."""
+        return self.counts / self._assignments[..., None] * self.counts.shape[-1]
+
+    @property
+    def overload(self) -> Float[Array, "*layers"]:
+        """The busiest expert's load: 1 is perfect balance."""
+        return self.load.max(-1)
+
+    @property
+    def idle_experts(self) -> Int[Array, "*layers"]:
+        """How many experts got no token."""
+        return jnp.count_nonzero(self.counts == 0, axis=-1)
+
+    @property
+    @standard_promotion()
+    def entropy(self) -> Float[Array, "*layers"]:
+        """The mean entropy of a token's expert probabilities, in nats."""
+        return self.entropy_sum / jnp.maximum(self.pool.tokens, 1)
+
+    @property
+    def dropped_share(self) -> Float[Array, "*layers"]:
+        """The share of assignments that a capacity dropped."""
+        return self.dropped / self._assignments
+
+    @property
+    def _assignments(self) -> Array:
+        return jnp.maximum(self.counts.sum(-1), 1)
+
+
+def measure(
+    candidates: Candidates, selected: Array, kept: Array, kernel: Array | None
+) -> RouterStats:
+    """The stats of the global batch, but for the quantiles."""
+    config, logits, documents = candidates.config, candidates.logits, candidates.documents
+    # Signed scores are no distribution. They take no balance loss, but have an entropy.
+    scores = jax.nn.softmax(logits) if config.has_signed_scores else candidates.scores
+    pools = sum_pools(config, selected, scores, documents)
+    pool = jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), pools)
+
+    balance_sums = jnp.zeros_like(pool.probabilities, shape=(3,))
+    if config.loss_scope == "sequence":
+        balance_sums = balance_losses(config, pools).sum(0)
+    entropy = jax.scipy.special.entr(lax.stop_gradient(normalize(scores))).sum(-1)
+    orthogonal = orthogonal_loss(kernel) if config.orthogonal_loss and kernel is not None else 0.0
+    own = RouterStats(
+        counts=count_experts(selected, config.total_experts)[0],
+        dropped=jnp.sum(selected >= 0) - jnp.sum(kept >= 0),
+        documents=documents.is_first.sum(),
+        pool=pool,
+        balance_sums=balance_sums,
+        z_sum=jnp.sum(jax.nn.logsumexp(logits, axis=-1) ** 2, where=documents.real),
+        orthogonal_sum=pool.tokens.astype(jnp.float32) * orthogonal,
+        entropy_sum=jnp.sum(entropy, where=documents.real),
+        quantiles=None,
+        config=config,
+    )
+    stats = lax.psum(own, documents.extent.axes)
+    if config.loss_scope == "micro_batch":
+        balance_sums = balance_losses(config, stats.pool) * stats.pool.tokens
+        stats = dataclasses.replace(stats, balance_sums=balance_sums)
+    return stats
 
 
 def count_experts(
@@ -75,7 +220,7 @@ def sum_pools(
     normalizer = jnp.where(real, reciprocal(scores.sum(-1)), 0)
     if is_scattered:
         probabilities = total(normalizer[..., None] * scores)
-    else:  # As a product, no token's probabilities are ever stored.
+    else:  # As a matmul, no token's probabilities are ever stored.
         probabilities = jnp.einsum(
             "bs,bse->be", normalizer, scores, precision=lax.Precision.HIGHEST
         )
@@ -96,7 +241,7 @@ def sum_pools(
 def _document_pools(documents: Documents) -> tuple[Int[Array, "batch seq"], int, int]:
     """Each token's pool, the number of leading pools that devices share, and that of all.
 
-    Of the documents that start in a piece of a row, only the last can reach another
+    Of the documents that start in a piece of a sequence, only the last can reach another
     device. It takes the piece's shared pool, and the others one each of their own.
     """
     extent, rows = documents.extent, len(documents.real)
@@ -131,8 +276,9 @@ def balance_losses(config: RouterConfig, pool: Pool) -> Float[Array, "*pools 3"]
     )
 
 
+@standard_promotion()
 def orthogonal_loss(kernel: Float[Array, "d_model experts"]) -> Float[Array, ""]:
-    """How far the router's columns, scaled to unit length, are from orthogonal."""
+    """How far the columns of a router's [d_model, experts] matrix are from orthogonal."""
     kernel = jnp.asarray(kernel, jnp.float32)
     unit = kernel * lax.rsqrt(jnp.maximum(jnp.sum(kernel**2, axis=0), 1e-24))
     gram = jnp.matmul(unit.T, unit, precision=lax.Precision.HIGHEST)

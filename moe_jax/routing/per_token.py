@@ -14,23 +14,25 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxtyping import Array
 
+from moe_jax._compat import standard_promotion
 from moe_jax.documents import Documents, Extent
 from moe_jax.errors import require
+from moe_jax.routing.candidates import Candidates
 from moe_jax.routing.config import RouterConfig
-from moe_jax.routing.selection import Candidates
 
 TOKENS = 4099, 4111
 PLACES = "row", "index", "start", "real_before"
 
 
 @functools.cache
+@standard_promotion()
 def require_per_token(config: RouterConfig) -> None:
     """Refuses a router whose result for a token can depend on its batch, or its place there."""
     rule = "batch_invariant needs a router that looks at one token alone"
     remedy = "change the router, or leave the mode off and replay its choices"
     require(not config.capacity, f"{rule}, and a capacity is shared by the batch; {remedy}")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        fault = next(_faults(config), None)
+        fault = "pools over tokens" if config.selector.pools_tokens else next(_faults(config), None)
     score, select = (getattr(x, "__name__", x) for x in (config.score, config.select))
     require(
         not fault, f"{rule}, and with score={score!r} and select={select!r} it {fault}; {remedy}"
@@ -48,8 +50,8 @@ def _faults(config: RouterConfig) -> Iterator[str]:
     def choose(places: Sequence[Array], logits: Array, ids: Array, train: bool) -> Any:
         documents = Documents(ids != 0, *places, Extent(TOKENS, packed=True))  # type: ignore[call-arg, arg-type]
         bias = jnp.zeros(config.total_experts) if config.bias_update else None
-        scores, key = config.score_function(logits), jax.random.key(0)
-        return scores, config.select_function(
+        scores, key = config.scorer.function(logits), jax.random.key(0)
+        return scores, config.selector(
             _WithoutNoise(config, logits, scores, documents, bias, ids, None, key, train)
         )
 

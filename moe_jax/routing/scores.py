@@ -1,11 +1,47 @@
-"""Logits to scores."""
+"""From a token to its scores: the gating matmul, the score functions, and normalising."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
+
+from moe_jax._compat import standard_promotion
+from moe_jax.kernels.products import exact_project
+
+
+def gating_matmul(x: Array, kernel: Array, dtype: str) -> Array:
+    """`x @ kernel` in "float32", "float64" or "float8"."""
+    if dtype == "float32":
+        return exact_project(x, kernel.astype(jnp.float32))
+    wide = jax.dtypes.canonicalize_dtype("float64" if dtype == "float64" else "float32")
+    return _matmul_in(dtype, x.astype(wide), kernel.astype(wide))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _matmul_in(dtype: str, x: Array, kernel: Array) -> Array:
+    if dtype == "float64":
+        with jax.enable_x64(True):
+            return (x.astype(jnp.float64) @ kernel.astype(jnp.float64)).astype(x.dtype)
+    (x, x_scale), (kernel, kernel_scale) = _quantize(x, -1), _quantize(kernel, 0)
+    return jnp.matmul(x, kernel, preferred_element_type=jnp.float32) * x_scale * kernel_scale
+
+
+@_matmul_in.defjvp
+@standard_promotion()
+def _straight_through(dtype: str, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    exact = partial(jnp.matmul, precision=lax.Precision.HIGHEST)  # Accelerators round by default.
+    return _matmul_in(dtype, *primals), jax.jvp(exact, primals, tangents)[1]
+
+
+def _quantize(x: Array, axis: int) -> tuple[Array, Array]:
+    """A scale per token or per expert: one per tensor would tie a token to its batch."""
+    largest = float(jnp.finfo(jnp.float8_e4m3fn).max)
+    scale = jnp.maximum(jnp.abs(x).max(axis, keepdims=True), 1e-30) / largest
+    return (x / scale).astype(jnp.float8_e4m3fn), scale
 
 
 def sqrt_softplus(logits: Array) -> Array:
@@ -18,16 +54,25 @@ def sqrt_softplus(logits: Array) -> Array:
     )
 
 
-SCORES: dict[str, Callable[[Array], Array]] = {
-    "softmax": jax.nn.softmax,
-    "sigmoid": jax.nn.sigmoid,
-    "sqrtsoftplus": sqrt_softplus,
-    "relu": jax.nn.relu,
-    "tanh": jnp.tanh,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "leaky_relu": jax.nn.leaky_relu,
+class Score(NamedTuple):
+    """A function from logits to scores, and what is known of its values."""
+
+    function: Callable[[Array], Array]
+    signed: bool = False
+    within_0_and_1: bool = False
+    keeps_order: bool = False
+    """Whether a token's experts rank by score as they do by logit."""
+
+
+SCORES = {
+    "softmax": Score(jax.nn.softmax, within_0_and_1=True, keeps_order=True),
+    "sigmoid": Score(jax.nn.sigmoid, within_0_and_1=True, keeps_order=True),
+    "sqrtsoftplus": Score(sqrt_softplus, keeps_order=True),
+    "relu": Score(jax.nn.relu),
+    "tanh": Score(jnp.tanh, signed=True),
+    "gelu": Score(partial(jax.nn.gelu, approximate=False), signed=True),
+    "leaky_relu": Score(jax.nn.leaky_relu, signed=True),
 }
-SIGNED_SCORES = ("tanh", "gelu", "leaky_relu")
 
 
 @jax.custom_jvp

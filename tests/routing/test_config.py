@@ -23,6 +23,8 @@ from tests.routing.common import LOGITS
         ({"capacity": 1.25}, "capacity must be a Capacity"),
         ({"score": "tanh", "expert_loss": 0.1}, "can be negative"),
         ({"select": "sparsemixer", "top_k": 3}, "defined for top_k=2"),
+        ({"select": "expert_choice", "count_first_choice_only": True}, "no first choice"),
+        ({"select": "expert_choice", "bias_update": "sign"}, "reads no bias"),
         ({"comm_loss": 0.1}, "comm_loss is a sum over groups"),
         ({"groups": mj.Groups(3, 1)}, r"groups.count \(3\) must divide the 8"),
         ({"groups": mj.Groups(4, 1, 3)}, r"groups.rated_by \(3\) exceeds"),
@@ -42,6 +44,8 @@ def test_an_impossible_config_names_its_field(changes, message):
     ("make", "message"),
     [
         (lambda: mj.Groups(2, 3), r"groups.keep \(3\) exceeds"),
+        (lambda: mj.Selector("top_k"), "needs a function"),
+        (lambda: mj.Selector(len, reads="bias"), "reads must be one of"),
         (lambda: mj.Capacity(0), "factor must be a finite number above 0"),
         (lambda: mj.Capacity(priority="probs"), "priority must be one of"),
         (lambda: mj.RouterConfig.preset("gpt"), "preset must be one of switch"),
@@ -77,7 +81,7 @@ IDS = np.zeros((2, 12), int)
 @pytest.mark.parametrize(
     ("select", "inputs", "message"),
     [
-        ("top_k", {"logits": LOGITS[..., :7]}, r"logits must be \[batch, seq, 8\]"),
+        ("top_k", {"logits": LOGITS[..., :7]}, r"logits must be \[\.\.\., 8\]"),
         ("top_k", {"bias": np.zeros(1)}, "bias must have shape"),
         ("top_k", {"segment_ids": IDS[:1]}, "segment_ids must have shape"),
         ("top_k", {"replay": np.full((2, 12, 2), 8)}, r"replay must lie in \[-1, 8\)"),

@@ -9,6 +9,7 @@ from jax import lax
 import moe_jax as mj
 from moe_jax.routing import require_per_token
 from moe_jax.routing.presets import PRESETS
+from moe_jax.routing.selectors import SELECTORS
 from tests.helpers import normal
 
 POOLING = {
@@ -53,7 +54,9 @@ def test_a_selection_that_sees_other_tokens_is_refused(name):
     ("options", "cause"),
     [
         ({"score": lambda logits: jax.nn.softmax(logits, axis=1)}, "reduce_max across tokens"),
-        ({"select": "sinkhorn"}, "select='sinkhorn' it has a"),
+        ({"select": "sinkhorn"}, "select='sinkhorn' it pools over tokens"),
+        ({"select": "expert_choice"}, "pools over tokens"),
+        ({"select": mj.Selector(SELECTORS["sinkhorn"].choose)}, "it has a reduce_sum across"),
         ({"select": "fixed"}, "reads a token's place"),
         ({"capacity": mj.Capacity()}, "a capacity"),
     ],
@@ -75,6 +78,6 @@ def test_a_selection_that_is_taken_chooses_alike_in_a_shorter_batch(name):
     np.testing.assert_array_equal(part, whole[:1, :3])
 
 
-@pytest.mark.parametrize("name", PRESETS)
-def test_published_routers_are_taken_unless_they_have_a_capacity(name):
+@pytest.mark.parametrize("name", sorted(PRESETS.keys() - {"expert_choice"}))
+def test_published_token_choice_routers_are_taken_unless_they_have_a_capacity(name):
     require_per_token(mj.RouterConfig.preset(name, capacity=None))

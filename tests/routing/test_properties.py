@@ -1,13 +1,14 @@
 """What holds for every valid config."""
 
+import chex
 import jax
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moe_jax as mj
-from moe_jax.routing.scores import SCORES, SIGNED_SCORES
-from moe_jax.routing.selection import SELECTIONS
+from moe_jax.routing.scores import SCORES
+from moe_jax.routing.selectors import SELECTORS
 from tests.helpers import normal
 from tests.routing.common import KEY, counts
 
@@ -17,12 +18,12 @@ def configs(draw):
     def one_of(*options):
         return draw(st.sampled_from(options))
 
-    select, score, top_k = one_of(*SELECTIONS, "top_k"), one_of(*SCORES), one_of(1, 2, 4)
+    select, score, top_k = one_of(*SELECTORS, "top_k"), one_of(*SCORES), one_of(1, 2, 4)
     if select == "sparsemixer":
         score, top_k = "softmax", 2
     groups = one_of(None, mj.Groups(2, 1), mj.Groups(4, 2, 2)) if select == "top_k" else None
     priority = one_of("weight", "position", "choice", "random")
-    balance, zero_experts = 0.0 if score in SIGNED_SCORES else 0.1, one_of(0, 2)
+    balance, zero_experts = 0.0 if SCORES[score].signed else 0.1, one_of(0, 2)
     return mj.RouterConfig(
         8 - zero_experts,
         top_k,
@@ -38,7 +39,7 @@ def configs(draw):
         comm_loss=balance * bool(groups),
         z_loss=0.01,
         loss_scope=one_of("batch", "micro_batch", "sequence", "all_layers"),
-        count_first_choice_only=draw(st.booleans()),
+        count_first_choice_only=draw(st.booleans()) and select != "expert_choice",
         bias_update=one_of(None, "sign") if select == "top_k" else None,
     )
 
@@ -72,16 +73,19 @@ def test_invariants(config, seed):
     ):
         logits = normal(seed, 3, 10, 8) * scale + shift
         grads, (routing, stats) = result = jax.device_get(run(logits))
-        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
+        chex.assert_tree_all_finite(result)
 
         for experts in routing.experts.reshape(30, -1):
             assert counts(experts).max() <= 1
         kept = counts(routing.experts)
         assert kept.max() <= (routing.capacity or 30)
-        assert kept.sum() + stats.dropped == stats.counts.sum() == real.sum() * config.top_k
+        assignments = real.sum() * config.top_k
+        if config.select == "expert_choice":
+            assignments = 8 * np.ceil(assignments / 8)
+        assert kept.sum() + stats.dropped == stats.counts.sum() == assignments
 
         assert (routing.experts[~real] == -1).all()
         assert not routing.weights[~real].any()
         assert not grads[~real].any()
         poisoned = run(np.where(real[..., None], logits, np.nan))
-        jax.tree.map(np.testing.assert_array_equal, poisoned, result)
+        chex.assert_trees_all_equal(poisoned, result)

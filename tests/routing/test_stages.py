@@ -1,5 +1,6 @@
 """Stages without vectors, against computations by hand."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -56,7 +57,7 @@ def test_equal_weights_keep_the_earliest_tokens():
 
 def test_dropless_views_have_as_many_slots_as_the_largest_load():
     routing, _ = mj.route(CONTESTED, mj.RouterConfig(3, 2))
-    assert routing.combine().shape == (1, 4, 3, 4)
+    chex.assert_shape(routing.combine(), (1, 4, 3, 4))
     assert_close(jax.jit(lambda r: r.combine(5))(routing).sum(-1), routing.dense())
     with pytest.raises(mj.InputError, match="pass capacity="):
         jax.jit(lambda r: r.combine())(routing)

@@ -1,7 +1,5 @@
 """Every router on a mesh against one device."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +7,8 @@ import pytest
 from flax import nnx
 
 import moe_jax as mj
+from moe_jax.routing.capacity import among_smallest, ordered_bits
 from moe_jax.routing.presets import PRESETS
-from moe_jax.routing.ranking import among_smallest, ordered_bits
 from tests.helpers import assert_close, normal, randomized
 from tests.sharding.common import SEGMENTS, TOKENS, mesh_of
 
@@ -35,11 +33,11 @@ OPTIONS = {
     "float64": {"gate_dtype": "float64", "score": "tanh", "normalize": False},
 }
 CONFIGS = {name: mj.RouterConfig(8, 2, **options) for name, options in OPTIONS.items()} | {
-    name: dataclasses.replace(
-        preset,
+    name: mj.RouterConfig.preset(
+        name,
         num_experts=16,
-        top_k=min(preset.top_k, 3),
-        zero_experts=min(preset.zero_experts, 8),
+        top_k=min(preset["top_k"], 3),
+        zero_experts=min(preset.get("zero_experts", 0), 8),
     )
     for name, preset in PRESETS.items()
 }

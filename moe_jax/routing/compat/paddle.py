@@ -1,12 +1,13 @@
-"""PaddleNLP gate options as a `RouterConfig`."""
+"""PaddleNLP gate options."""
 
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace as Flags
 from typing import Any
 
 from moe_jax.errors import require_choice, require_integers
-from moe_jax.routing.config import Capacity, Groups, RouterConfig
-from moe_jax.routing.flags import read_flags
+from moe_jax.routing.candidates import Groups
+from moe_jax.routing.capacity import Capacity
+from moe_jax.routing.compat import Fields, read_flags
 
 DEFAULTS = {
     "method": "topkgating",
@@ -32,14 +33,17 @@ DEFAULTS = {
     "z_loss_coeff": 0.0,
 }
 WITHOUT_EFFECT = ("expert_drop", "global_aux_loss", "group")
-Stages = dict[str, Any]
 
 
-def from_paddle(flags: Mapping[str, Any]) -> RouterConfig:
+def paddle_fields(flags: Mapping[str, Any]) -> Fields:
     f = read_flags(flags, DEFAULTS, WITHOUT_EFFECT)
     require_choice("method", f.method, METHODS)
-    stages = {"expert_loss": f.aux_loss_coeff} | METHODS[f.method](f)
-    return RouterConfig(f.num_experts, score=f.scoring_func, z_loss=f.z_loss_coeff, **stages)
+    fields = {"expert_loss": f.aux_loss_coeff} | METHODS[f.method](f)
+    return fields | {
+        "num_experts": f.num_experts,
+        "score": f.scoring_func,
+        "z_loss": f.z_loss_coeff,
+    }
 
 
 def _capacity(f: Flags, priority: Any) -> Capacity | None:
@@ -54,7 +58,7 @@ def _capacity(f: Flags, priority: Any) -> Capacity | None:
     )
 
 
-def _topk_without_drops(f: Flags) -> Stages:
+def _topk_without_drops(f: Flags) -> Fields:
     require_integers(f, "top_k")
     rated_by = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}
     require_choice("topk_method", f.topk_method, rated_by)
@@ -71,13 +75,13 @@ def _topk_without_drops(f: Flags) -> Stages:
     }
 
 
-def _topk(f: Flags) -> Stages:
+def _topk(f: Flags) -> Fields:
     require_choice("drop_policy", f.drop_policy, ("probs", "position"))
     capacity = _capacity(f, "weight" if f.drop_policy == "probs" else "position")
     return _topk_without_drops(f) | {"normalize": f.norm_topk_prob, "capacity": capacity}
 
 
-def _top1(f: Flags) -> Stages:
+def _top1(f: Flags) -> Fields:
     require_choice("noisy_gate_policy", f.noisy_gate_policy, (None, "RSample"))
     return {
         "top_k": 1,
@@ -87,7 +91,7 @@ def _top1(f: Flags) -> Stages:
     }
 
 
-def _top2(f: Flags) -> Stages:
+def _top2(f: Flags) -> Fields:
     return {
         "top_k": 2,
         "select": "gumbel_after_first" if f.top2_2nd_expert_sampling else "top_k",
@@ -98,7 +102,7 @@ def _top2(f: Flags) -> Stages:
     }
 
 
-METHODS: dict[str, Callable[[Flags], Stages]] = {
+METHODS: dict[str, Callable[[Flags], Fields]] = {
     "topkgating_nodrop": _topk_without_drops,
     "topkgating": _topk,
     "top1gating": _top1,

@@ -1,4 +1,4 @@
-"""Reads another framework's flags."""
+"""Reads other frameworks' router flags as the fields of a `RouterConfig`."""
 
 import difflib
 from collections.abc import Collection, Mapping
@@ -6,6 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from moe_jax.errors import InputError, require
+
+Fields = dict[str, Any]
 
 
 def read_flags(
