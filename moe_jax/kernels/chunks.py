@@ -57,6 +57,19 @@ class Span(NamedTuple):
         return forward_mode_only(lax.fori_loop(*bounds, lambda i, c: body(i * size, c), carry))
 
 
+class Masked(NamedTuple):
+    """Like a `Span`, where a query sees only some of the keys in it."""
+
+    span: Span
+    sees: Bool[Array, "batch seq keys"]
+
+    def mask(self, start: Array | int, size: int) -> Bool[Array, "batch seq size"]:
+        return lax.dynamic_slice_in_dim(self.sees, start, size, axis=2)
+
+    def over_blocks(self, size: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
+        return self.span.over_blocks(size, body, carry)
+
+
 def even_chunk(length: int, at_most: int) -> int:
     """A chunk size that leaves little padding."""
     return ceil_div(length, ceil_div(length, max(at_most, 1)))

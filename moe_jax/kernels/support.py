@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.kernels.chunks import Span, add_rows, chunk_budget, even_chunk, slice_rows
+from moe_jax.kernels.chunks import Masked, Span, add_rows, chunk_budget, even_chunk, slice_rows
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import product
@@ -17,7 +17,9 @@ from moe_jax.kernels.products import product
 Carry = TypeVar("Carry")
 
 MASK_UP_TO = 6
-"""With at most this many entries per selected one, a masked product beats the gather."""
+"""With at most this many entries per selected one, a masked matmul beats the gather."""
+MASKED_BLOCK = 1024
+"""Over twice as many entries are masked in blocks, so that those in the future are skipped."""
 
 
 class Block(NamedTuple):
@@ -74,6 +76,11 @@ class Selected(NamedTuple):
     indices: Int[Array, "batch seq k"]
     valid: Bool[Array, "batch seq k"]
 
+    @property
+    def bounds(self) -> Span:
+        first = self.indices.min(-1, where=self.valid, initial=jnp.iinfo(jnp.int32).max)
+        return Span(first, self.indices.max(-1, where=self.valid, initial=-1) + 1)
+
 
 Support = Selected | Span
 
@@ -108,9 +115,11 @@ class Tiling(NamedTuple):
     block: int
     """Entries at a time."""
     gather: bool
+    entries: int
+    """Of a padded table."""
 
     def pad(self, table: Array) -> Array:
-        return table if self.gather else pad_axis(table, 1, round_up(table.shape[1], self.block))
+        return table if self.gather else pad_axis(table, 1, self.entries)
 
 
 def plan_tiling(
@@ -123,11 +132,13 @@ def plan_tiling(
         block = even_chunk(num_entries, 256)
     elif support is not None and num_entries > MASK_UP_TO * support.indices.shape[-1]:
         block, gather = support.indices.shape[-1], True
+    elif num_entries > 2 * MASKED_BLOCK:
+        block = even_chunk(num_entries, MASKED_BLOCK)
     per_query = max(heads * max(block, 2 * window, width), block * width * gather)
     chunk = min(max(chunk_budget() // (batch * per_query), 16), 512)
     if window and device_class() == "cpu":  # A band wastes as many keys as its chunk is long.
         chunk = min(chunk, max(window // 2, 32))
-    return Tiling(even_chunk(length, chunk), block, gather)
+    return Tiling(even_chunk(length, chunk), block, gather, round_up(num_entries, block or 1))
 
 
 def over_support(
@@ -140,4 +151,8 @@ def over_support(
         return span.over_blocks(size, lambda i, c: body(Block(i, span.mask(i, size)), c), carry)
     if tiling.gather:
         return body(Gathered(*support), carry)
-    return body(Block(jnp.int32(0), dense_mask(support, size)), carry)
+    mask = dense_mask(support, tiling.entries)
+    if size == tiling.entries:
+        return body(Block(jnp.int32(0), mask), carry)
+    masked = Masked(support.bounds, mask)
+    return masked.over_blocks(size, lambda i, c: body(Block(i, masked.mask(i, size)), c), carry)

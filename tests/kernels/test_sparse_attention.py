@@ -50,6 +50,12 @@ def test_values_and_gradients(form, count, length, window, history):
     assert_close(run("xla", *case), run("reference", *case))
 
 
+def test_masked_blocks_equal_the_reference(monkeypatch):
+    monkeypatch.setattr("moe_jax.kernels.support.MASKED_BLOCK", 4)
+    case = 35, 2, 0, visible_entries("few", 35, 13), 13
+    assert_close(run("xla", *case), run("reference", *case))
+
+
 def test_bfloat16():
     case = 70, 6, 0, visible_entries("many", 70, 40), 40
     assert_close(run("xla", *case, jnp.bfloat16), run("reference", *case), 3e-2)

@@ -7,15 +7,33 @@ from einops import rearrange
 from jaxtyping import Array
 
 from moe_jax.kernels.autodiff import with_backward_pass
-from moe_jax.kernels.chunks import MASKED, Span, add_rows, even_chunk, over_chunks, slice_rows
+from moe_jax.kernels.chunks import (
+    MASKED,
+    Masked,
+    Span,
+    add_rows,
+    even_chunk,
+    over_chunks,
+    slice_rows,
+)
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.products import product
 from moe_jax.kernels.softmax import RunningSoftmax
 from moe_jax.kernels.tags import tag
 
 
+def padded_length(keys: int) -> int:
+    """Of the mask, where a `Masked` stands for the span."""
+    return round_up(keys, _block_size(keys))
+
+
 def _forward(
-    queries: Array, keys: Array, values: Array, span: Span, sink: Array | None, scale: float
+    queries: Array,
+    keys: Array,
+    values: Array,
+    span: Span | Masked,
+    sink: Array | None,
+    scale: float,
 ) -> tuple[Array, Any]:
     groups, block = keys.shape[2], _block_size(keys.shape[1])
     all_keys, all_values = _by_head(keys, block), _by_head(values, block)

@@ -12,13 +12,14 @@ from jaxtyping import Array, Float, Int
 from moe_jax._compat import standard_promotion
 from moe_jax.errors import require, require_shape
 from moe_jax.invariance import is_batch_invariant
+from moe_jax.kernels.attention import xla as flash
 from moe_jax.kernels.attention.checks import check_heads, logit_scale
 from moe_jax.kernels.choice import run_chosen
-from moe_jax.kernels.chunks import MASKED, Span
+from moe_jax.kernels.chunks import MASKED, Masked, Span
 from moe_jax.kernels.common import Implementation, Kernel, pad_axis
 from moe_jax.kernels.sparse_attention import invariant, reference, xla
 from moe_jax.kernels.sparse_attention.operands import Operands, attend
-from moe_jax.kernels.support import as_support, without_repeats
+from moe_jax.kernels.support import MASK_UP_TO, as_support, dense_mask, without_repeats
 from moe_jax.manual_axes import vary_together
 
 
@@ -36,7 +37,8 @@ def sparse_attention(
 ) -> Float[Array, "batch seq heads d_value"]:
     """Top-k attention: each query attends only to the keys that `indices` names for it.
 
-    The keys are gathered, so time and memory follow `seq * k`, in the backward pass too.
+    Time and memory follow `seq * k`, in the backward pass too: the selected keys are gathered,
+    or, where they are more than a sixth of all, the others are masked.
 
     Args:
         queries: [batch, seq, heads, d].
@@ -82,10 +84,13 @@ def _attend_by_key_head(
     width, kv_heads = (keys if values is None else values).shape[3], keys.shape[2]
     if not (queries.size and keys.size and indices.size):
         return jnp.zeros_like(queries, shape=(*queries.shape[:3], width))
+    indices = indices.astype(jnp.int32)
+    has_one_mask = values is not None and indices.ndim == 3
+    if has_one_mask and masks_keys(keys.shape[1], indices.shape[2], implementation):
+        return _attend_with_mask(queries, keys, values, indices, sink, scale)
     if values is not None:  # One gather then brings a key and its value.
         keys = jnp.concatenate([keys.astype(queries.dtype), values.astype(queries.dtype)], axis=3)
         queries = pad_axis(queries, 3, keys.shape[3])
-    indices = indices.astype(jnp.int32)
     indices = indices if unique_indices else without_repeats(indices)
 
     def attend_group(group: Any) -> Array:
@@ -103,6 +108,27 @@ def _attend_by_key_head(
     if kv_heads == 1:
         return attend_group(jax.tree.map(lambda x: x[0], groups))
     return rearrange(lax.map(attend_group, groups), "g b s r d -> b s (g r) d")
+
+
+def masks_keys(num_keys: int, top_k: int, implementation: Implementation | Kernel | None) -> bool:
+    """Whether so many of the keys are selected that masked FlashAttention beats the gather."""
+    is_xla = implementation in (None, "xla") and not is_batch_invariant()
+    return is_xla and num_keys <= MASK_UP_TO * top_k
+
+
+def _attend_with_mask(
+    queries: Array, keys: Array, values: Any, indices: Array, sink: Array, scale: float
+) -> Array:
+    # With so few keys, the mask is about as large as the indices.
+    support: Any = as_support(indices, keys.shape[1])
+    masked = Masked(support.bounds, dense_mask(support, flash.padded_length(keys.shape[1])))
+    operands = queries, keys.astype(queries.dtype), values.astype(queries.dtype), masked
+    return flash.attend(*vary_together((*operands, _finite(sink))), scale)
+
+
+def _finite(sink: Array) -> Array:
+    # Starting above MASKED gives masked keys no weight even before a real one is seen.
+    return jnp.maximum(sink.astype(jnp.float32), MASKED / 2)
 
 
 @standard_promotion()
@@ -167,9 +193,7 @@ def _run(
     scale: float,
     implementation: Implementation | Kernel | None,
 ) -> tuple[Array, Array]:
-    # Starting above MASKED gives masked keys no weight even before a real one is seen.
-    sink = jnp.maximum(operands.sink.astype(jnp.float32), MASKED / 2)
-    operands = vary_together(operands._replace(sink=sink))
+    operands = vary_together(operands._replace(sink=_finite(operands.sink)))
     if is_batch_invariant():
         output, local_log_mass = invariant.attend(operands, document_lengths, scale)
     elif implementation == "reference":
