@@ -3,15 +3,18 @@
 import dataclasses
 import json
 
+import chex
 import jax
 import pytest
 import torch
+from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import moe_jax as mj
+from moe_jax.hf.fit import differences
 from tests.helpers import assert_close, loss_and_grads, random_tokens
 from tests.parity.checkpoints import FAMILIES, YARN, random_model, their_logits
-from tests.parity.harness import Family, compare_logits_and_gradients, compare_loss
+from tests.parity.harness import Family, compare_logits_and_gradients, compare_loss, load
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
@@ -122,10 +125,6 @@ VARIANTS = {
             "sliding_window": 7,
         },
     ),
-    "v4 scanned": (
-        "deepseek_v4",
-        {"num_hidden_layers": 6, "num_hash_layers": 2, "compress_ratios": [128, 4] * 3},
-    ),
 }
 
 
@@ -135,9 +134,16 @@ def test_a_variants_logits_and_gradients(variant, tmp_path):
     compare_logits_and_gradients(random_model(family, **changes), tmp_path)
 
 
-def test_the_balance_loss_and_its_gradient(tmp_path):
-    theirs = random_model("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5)
-    compare_loss(theirs, tmp_path)
+LOSSES = {
+    "qwen3_moe": {"output_router_logits": True, "router_aux_loss_coef": 0.5},
+    "granitemoe": {},
+    "deepseek_v4": {"num_hidden_layers": 6, "num_hash_layers": 2, "compress_ratios": [128, 4] * 3},
+}
+
+
+@pytest.mark.parametrize("family", LOSSES)
+def test_the_loss_with_balancing_with_a_tied_and_scaled_head_and_scanned(family, tmp_path):
+    compare_loss(random_model(family, **LOSSES[family]), tmp_path)
 
 
 def test_a_top_1_router_differs_only_by_its_straight_through_gradient(tmp_path):
@@ -166,20 +172,29 @@ def test_v4_logits_at_the_shortest_lengths_and_the_real_ratio(tmp_path):
         assert_close(model(tokens)[0], their_logits(theirs, tokens))
 
 
+def assert_same_model(folder, model):
+    """Another spelling of a checkpoint whose logits are checked above."""
+    other = mj.load_pretrained(folder)
+    assert not differences(other.config, model.config)
+    chex.assert_trees_all_equal(nnx.state(other), nnx.state(model))
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe", "mixtral"])
 def test_fused_tensors_and_the_older_rope_spelling(family, tmp_path):
     theirs = random_model(family, rope_theta=77.0)
+    model = load(theirs, tmp_path / "usual")
+    assert model.config.attention.rope.theta == 77
     theirs.save_pretrained(tmp_path, save_original_format=False)
     settings = json.loads((tmp_path / "config.json").read_text())
     settings |= {"rope_theta": settings.pop("rope_parameters")["rope_theta"], "rope_scaling": None}
     (tmp_path / "config.json").write_text(json.dumps(settings))
-    tokens = random_tokens(0, 2, 37)
-    assert_close(mj.load_pretrained(tmp_path)(tokens)[0], their_logits(theirs, tokens))
+    assert_same_model(tmp_path, model)
 
 
 def test_v4_in_deepseeks_layout(tmp_path):
     theirs = random_model("deepseek_v4", compress_rate_hca=128)
     theirs.save_pretrained(tmp_path)
+    model = load(theirs, tmp_path / "usual")
     renames = {
         "model.": "",
         "embed_tokens": "embed",
@@ -203,5 +218,4 @@ def test_v4_in_deepseeks_layout(tmp_path):
     yarn = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32}
     settings |= {"compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1, "rope_scaling": yarn}
     (tmp_path / "config.json").write_text(json.dumps(settings))
-    tokens = random_tokens(0, 1, 140)
-    assert_close(mj.load_pretrained(tmp_path)(tokens)[0], their_logits(theirs, tokens))
+    assert_same_model(tmp_path, model)
