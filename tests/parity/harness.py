@@ -48,9 +48,9 @@ TOKENS = random_tokens(0, 2, 21)
 CHIPS = {"cuda": "NVIDIA H100 80GB HBM3", "tpu": "TPU v5p"}
 
 
-def load(theirs, folder, **options):
+def load(theirs, folder, remat=False, **options):
     theirs.save_pretrained(folder, max_shard_size="40KB")
-    return mj.load_pretrained(folder, remat=False, **options)
+    return mj.load_pretrained(folder, remat=remat, **options)
 
 
 def assert_same_gradients(grads, theirs, folder):
@@ -84,12 +84,11 @@ def compare_logits_and_gradients(theirs, folder, documents=DOCUMENTS):
     assert_same_gradients(grads, theirs, folder / "gradients")
 
 
-def compare_loss(theirs, folder):
-    """The trainer's own loss, which never holds all the logits, and with rematerialisation."""
-    theirs.save_pretrained(folder / "weights")
-    model, theirs = mj.load_pretrained(folder / "weights"), copy.deepcopy(theirs)
-    (loss, _), grads = jax.jit(loss_and_grads)(model, TOKENS)
-    their_loss = theirs(ids := torch.tensor(TOKENS).long(), labels=ids).loss
+def compare_loss(theirs, folder, remat=True):
+    """The trainer's own loss, which never holds all the logits."""
+    model, theirs = load(theirs, folder / "weights", remat), copy.deepcopy(theirs)
+    (loss, _), grads = jax.jit(loss_and_grads)(model, tokens := random_tokens(0, 2, 37))
+    their_loss = theirs(ids := torch.tensor(tokens).long(), labels=ids).loss
     their_loss.backward()
     assert_close(loss, their_loss.item())
     assert_same_gradients(grads, theirs, folder / "gradients")

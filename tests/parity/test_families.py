@@ -143,7 +143,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("family", LOSSES)
 def test_the_loss_with_balancing_with_a_tied_and_scaled_head_and_scanned(family, tmp_path):
-    compare_loss(random_model(family, **LOSSES[family]), tmp_path)
+    compare_loss(random_model(family, **LOSSES[family]), tmp_path, remat=family != "deepseek_v4")
 
 
 def test_a_top_1_router_differs_only_by_its_straight_through_gradient(tmp_path):

@@ -91,7 +91,7 @@ def write_rotary_share(attention: AttentionConfig) -> dict[str, Any]:
 
 
 def write_attention(attention: AttentionConfig) -> dict[str, Any]:
-    rope, yarn = write_rope(attention.rope), attention.rope.yarn
+    rope, yarn = (write_rope(attention.rope), attention.rope.yarn) if attention.rope else ({}, None)
     if yarn and not math.isclose(yarn.magnitude, usual := yarn_magnitude(yarn.factor)):
         rope["rope_scaling"]["attn_factor"] = yarn.magnitude / usual  # As SGLang reads it.
     return {

@@ -101,7 +101,7 @@ def _read_v2(settings: common.Settings) -> ModelConfig:
     )
 
 
-_TENSORS: common.Names = {
+DEEPSEEK_TENSORS: common.Names = {
     **common.ATTENTION_TENSORS,
     **common.FFN_TENSORS,
     **common.linear_tensors(query_down="q_a_proj", kv_down="kv_a_proj_with_mqa", kv_up="kv_b_proj"),
@@ -115,7 +115,7 @@ DEEPSEEK_V2 = common.Family(
     write=_write_v2,
     defaults={"n_shared_experts": 2},
     attention=LatentAttentionConfig,
-    block_tensors=_TENSORS,
+    block_tensors=DEEPSEEK_TENSORS,
 )
 DEEPSEEK_V3 = common.Family(
     architecture="DeepseekV3ForCausalLM",
@@ -132,7 +132,7 @@ DEEPSEEK_V3 = common.Family(
     # The second is how transformers saves this model inside Kimi-K2.5.
     block_prefixes=("model.layers.{layer}.", "model.blocks.{layer}."),
     attention=LatentAttentionConfig,
-    block_tensors=_TENSORS,
+    block_tensors=DEEPSEEK_TENSORS,
 )
 GLM4_MOE_LITE = common.Family(
     architecture="Glm4MoeLiteForCausalLM",
@@ -146,5 +146,5 @@ GLM4_MOE_LITE = common.Family(
         "norm_topk_prob": True,
     },
     attention=LatentAttentionConfig,
-    block_tensors=_TENSORS,
+    block_tensors=DEEPSEEK_TENSORS,
 )

@@ -12,27 +12,35 @@ from moe_jax.hf.sources import FIRST_HALF, SECOND_HALF, Source
 from moe_jax.models.config import ModelConfig
 
 
-def _read(settings: common.Settings) -> ModelConfig:
+def read_granite(settings: common.Settings, **ffn: Any) -> ModelConfig:
+    """The attention and the four multipliers of every Granite."""
     return common.read_decoder(
         settings,
         attention=read_attention(settings, scale=settings.get("attention_multiplier", 1.0)),
-        router=common.read_router(settings, "num_local_experts", select_by="logit"),
-        d_expert=settings["intermediate_size"],
         embedding_scale=settings.get("embedding_multiplier", 1.0),
         residual_scale=settings.get("residual_multiplier", 1.0),
         logit_scale=1 / settings.get("logits_scaling", 1.0),
+        **ffn,
     )
 
 
-def _write(config: Any) -> dict[str, Any]:
+def write_granite(config: Any) -> dict[str, Any]:
     return write_attention(config.attention) | {
         "attention_multiplier": config.attention.scale or config.attention.head_dim**-0.5,
-        "num_local_experts": config.router.num_experts,
-        "intermediate_size": config.d_expert,
         "embedding_multiplier": config.embedding_scale,
         "residual_multiplier": config.residual_scale,
         "logits_scaling": 1 / config.logit_scale,
     }
+
+
+def _read(settings: common.Settings) -> ModelConfig:
+    router = common.read_router(settings, "num_local_experts", select_by="logit")
+    return read_granite(settings, router=router, d_expert=settings["intermediate_size"])
+
+
+def _write(config: Any) -> dict[str, Any]:
+    experts = {"num_local_experts": config.router.num_experts, "intermediate_size": config.d_expert}
+    return write_granite(config) | experts
 
 
 def _read_shared(settings: common.Settings) -> ModelConfig:

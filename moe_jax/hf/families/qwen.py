@@ -91,6 +91,12 @@ def _write_qwen2(config: Any) -> dict[str, Any]:
     }
 
 
+QWEN2_TENSORS: common.Names = {
+    **common.ATTENTION_TENSORS,
+    **common.FFN_TENSORS,
+    **common.mlp_tensors("ffn.shared", "mlp.shared_expert"),
+    "ffn.shared_gate.kernel": Source("mlp.shared_expert_gate.weight"),
+}
 QWEN3_MOE = common.Family(
     architecture="Qwen3MoeForCausalLM",
     read=_read_qwen3,
@@ -103,10 +109,5 @@ QWEN2_MOE = common.Family(
     read=_read_qwen2,
     write=_write_qwen2,
     defaults={"num_key_value_heads": 16, "qkv_bias": True, "max_window_layers": 28},
-    block_tensors={
-        **common.ATTENTION_TENSORS,
-        **common.FFN_TENSORS,
-        **common.mlp_tensors("ffn.shared", "mlp.shared_expert"),
-        "ffn.shared_gate.kernel": Source("mlp.shared_expert_gate.weight"),
-    },
+    block_tensors=QWEN2_TENSORS,
 )
