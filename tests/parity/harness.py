@@ -84,9 +84,9 @@ def compare_logits_and_gradients(theirs, folder, documents=DOCUMENTS):
     assert_same_gradients(grads, theirs, folder / "gradients")
 
 
-def compare_loss(theirs, folder, remat=True):
+def compare_loss(theirs, folder):
     """The trainer's own loss, which never holds all the logits."""
-    model, theirs = load(theirs, folder / "weights", remat), copy.deepcopy(theirs)
+    model, theirs = load(theirs, folder / "weights", remat=True), copy.deepcopy(theirs)
     (loss, _), grads = jax.jit(loss_and_grads)(model, tokens := random_tokens(0, 2, 37))
     their_loss = theirs(ids := torch.tensor(tokens).long(), labels=ids).loss
     their_loss.backward()

@@ -79,7 +79,8 @@ class TestDeepSeekV3(Family):
 
 class TestDeepSeekV4(Family):
     shipped = "v4_flash"
-    model_type, tiny = "deepseek_v4", FAMILIES["deepseek_v4"]
+    model_type = "deepseek_v4"
+    tiny = FAMILIES["deepseek_v4"] | {"num_hidden_layers": 5, "compress_ratios": [0, *[4, 128] * 2]}
     published = {"compress_ratios": [0, 0, *[4, 128] * 20, 4]}  # DeepSeek-V4-Flash
     parameters = 284e9
 
@@ -134,16 +135,17 @@ def test_a_variants_logits_and_gradients(variant, tmp_path):
     compare_logits_and_gradients(random_model(family, **changes), tmp_path)
 
 
-LOSSES = {
-    "qwen3_moe": {"output_router_logits": True, "router_aux_loss_coef": 0.5},
-    "granitemoe": {},
-    "deepseek_v4": {"num_hidden_layers": 6, "num_hash_layers": 2, "compress_ratios": [128, 4] * 3},
-}
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_the_trainers_loss_with_a_balance_loss(family, tmp_path):
+    compare_loss(
+        random_model(family, output_router_logits=True, router_aux_loss_coef=0.5), tmp_path
+    )
 
 
-@pytest.mark.parametrize("family", LOSSES)
-def test_the_loss_with_balancing_with_a_tied_and_scaled_head_and_scanned(family, tmp_path):
-    compare_loss(random_model(family, **LOSSES[family]), tmp_path, remat=family != "deepseek_v4")
+@pytest.mark.slow
+def test_v4_with_compressed_attention_in_its_hash_layers(tmp_path):
+    layers = {"num_hidden_layers": 6, "num_hash_layers": 2, "compress_ratios": [128, 4] * 3}
+    compare_loss(random_model("deepseek_v4", **layers), tmp_path)
 
 
 def test_a_top_1_router_differs_only_by_its_straight_through_gradient(tmp_path):
