@@ -71,7 +71,7 @@ def measure(name, routings, d_expert, num_experts, dtype, rounds, backward=True)
     layer = with_gradients(lambda moe, x, replay: moe(x, replay=replay)[0], backward)
     ours, temporaries = compile_call(layer, moe, x, replays[0])
     mlp = MLP(D_MODEL, TOP_K * d_expert, activation=mj.SwiGLU(), **init)
-    dense, _ = compile_call(with_gradients(MLP.__call__, backward), mlp, x)
+    dense, _ = compile_call(with_gradients(lambda mlp, x: mlp(x)[0], backward), mlp, x)
     peer = transformers_experts(x, d_expert, num_experts, backward)
 
     seconds = [

@@ -70,3 +70,23 @@ def tokamax_mask(**bounds: Any) -> Any:
     from tokamax._src.ops.attention.base import Mask
 
     return Mask(**bounds)
+
+
+def let_tabulate_show_records() -> None:
+    """`nnx.tabulate` fails on a dataclass in a tuple, such as `(y, stats)`. This shows its name."""
+    from flax.nnx import summary
+
+    show: Any = getattr(summary, "_maybe_pytree_to_dict", None)
+
+    def is_record(node: Any) -> bool:
+        return type(node) not in (tuple, list, dict, str, type(None))
+
+    def name(node: Any) -> Any:
+        return type(node).__name__ if is_record(node) else node
+
+    def show_records(pytree: Any) -> Any:
+        if is_record(pytree) and jax.tree.leaves(pytree):  # On its own, Flax can show its fields.
+            return show(pytree)
+        return show(jax.tree.map(name, pytree, is_leaf=is_record))
+
+    summary._maybe_pytree_to_dict = show_records

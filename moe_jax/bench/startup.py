@@ -13,8 +13,8 @@ from moe_jax.bench.jobs import Device, Job, describe_device, list_checks
 from moe_jax.bench.run import run_jobs
 from moe_jax.bench.worker import JobError, Worker
 from moe_jax.kernels.verdicts import findings_for, make_folder, verdict_folder
-from moe_jax.layers.compressed import CompressedAttentionConfig
-from moe_jax.layers.latent import LatentAttentionConfig
+from moe_jax.layers.attention.compressed import CompressedAttentionConfig
+from moe_jax.layers.attention.mla import LatentAttentionConfig
 from moe_jax.models.config import AnyAttention, ModelConfig
 from moe_jax.train.flops import trained_layers
 

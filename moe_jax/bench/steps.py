@@ -9,8 +9,9 @@ import numpy as np
 from flax import nnx
 
 from moe_jax.data.packing.corpus import Batch
-from moe_jax.layers.attention import AttentionConfig
-from moe_jax.layers.compressed.config import CompressedAttentionConfig, IndexerConfig
+from moe_jax.layers.attention.compressed import CompressedAttentionConfig
+from moe_jax.layers.attention.gqa import AttentionConfig
+from moe_jax.layers.attention.indexer import IndexerConfig
 from moe_jax.layers.residual import HyperConfig
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder

@@ -11,7 +11,7 @@ from moe_jax.errors import InputError
 from moe_jax.hf.families import FAMILIES, family_of, model_type_of
 from moe_jax.hf.families.common import Settings, shared_width, write_decoder
 from moe_jax.hf.multimodal import WHOLE
-from moe_jax.layers.compressed import CompressedAttentionConfig
+from moe_jax.layers.attention.compressed import CompressedAttentionConfig
 from moe_jax.models.config import LayerSpec, ModelConfig
 from moe_jax.routing import RouterConfig
 from moe_jax.routing.selectors import SELECTORS

@@ -1,7 +1,7 @@
 """How a sublayer reads from the residual and writes back: plainly, or by hyper-connections.
 
-Hyper-connections keep several residual streams and mix them with a doubly stochastic
-matrix (Xie et al. 2025, arXiv:2512.24880).
+Manifold-constrained hyper-connections (mHC) keep several residual streams and mix them with a
+doubly stochastic matrix (Xie et al. 2025, arXiv:2512.24880).
 
 Where streams are equal, as in the first layer, most gates have almost no gradient. Computed
 plainly it is rounding noise, which Adam turns into steps that differ from mesh to mesh. So
@@ -17,14 +17,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
+from moe_jax._compat import standard_promotion
 from moe_jax.errors import require_integers, require_numbers
 from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import exact_project
 from moe_jax.kernels.tags import tag
-from moe_jax.layers.basic import RMSNorm, init_matrix, inverse_rms
-from moe_jax.sharding import Axes, ShardedModule
+from moe_jax.layers.layer import Init
+from moe_jax.layers.linear import RMSNorm, inverse_rms
+from moe_jax.sharding import ShardedModule
 
 Streams = Float[Array, "batch seq streams d_model"]
 Write = Callable[[Array], Array]
@@ -32,6 +35,8 @@ Write = Callable[[Array], Array]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HyperConfig:
+    """mHC: the residual becomes [batch, seq, streams, d_model]."""
+
     streams: int = 4
     sinkhorn_iterations: int = 20
     eps: float = 1e-6
@@ -44,26 +49,24 @@ class HyperConfig:
 class Residual(nnx.Module):
     def __call__(self, x: Array, norm: RMSNorm) -> tuple[Array, Write]:
         """The sublayer's normed input, and a function from its output to the next residual."""
-        return norm(x), lambda y: x + y
+        return norm(x), Partial(jnp.add, x)
 
 
 class _StreamGates(ShardedModule):
     """Per-token logits, in parts that each have a learned scale."""
 
     def __init__(
-        self,
-        d_model: int,
-        config: HyperConfig,
-        base: list[Array],
-        norm_eps: float,
-        axes: Axes | None,
-        rngs: nnx.Rngs,
+        self, d_model: int, config: HyperConfig, *, dtype: Any = None, **options: Any
     ) -> None:
-        self.config, self.norm_eps, self.sizes = config, norm_eps, tuple(map(len, base))
-        shape = config.streams * d_model, sum(self.sizes)
-        self.kernel = init_matrix(shape, param_dtype=jnp.float32, axes=axes, rngs=rngs, exact=True)
+        base, init = self._base(config.streams), Init(**options).in_float32
+        self.config, self.dtype, self.norm_eps = config, dtype, init.norm_eps
+        self.sizes = tuple(map(len, base))
+        self.kernel = init.matrix((config.streams * d_model, sum(self.sizes)), exact=True)
         self.base = nnx.Param(jnp.concatenate(base).astype(jnp.float32))
         self.scale = nnx.Param(jnp.full(len(base), 0.01, jnp.float32))
+
+    def _base(self, streams: int) -> list[Array]:
+        return [jnp.zeros(streams)]
 
     @jax.named_scope("hyper_connection")
     def _logits(self, streams: Streams) -> Float[Array, "logits tokens"]:
@@ -80,23 +83,15 @@ class _StreamGates(ShardedModule):
         total = jnp.maximum(sum(jnp.unstack(shares)), 1e-15)[None]
         shares, total = _per_token(shares / total, streams), _per_token(total, streams)
         mean = _weighted_sum(shares, 1.0, streams)
-        return (mean * total if norm is None else norm(mean, total)).astype(streams.dtype)
+        return (mean * total if norm is None else norm(mean, total)).astype(
+            self.dtype or streams.dtype
+        )
 
 
 class HyperHead(_StreamGates):
-    """Collapses the streams into one."""
+    """Collapses mHC's [batch, seq, streams, d_model] into one stream. Options are `Layer`'s."""
 
-    def __init__(
-        self,
-        d_model: int,
-        config: HyperConfig,
-        *,
-        norm_eps: float = 1e-6,
-        axes: Axes | None = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        super().__init__(d_model, config, [jnp.zeros(config.streams)], norm_eps, axes, rngs)
-
+    @standard_promotion()
     def __call__(
         self, streams: Streams, norm: RMSNorm | None = None
     ) -> Float[Array, "batch seq d_model"]:
@@ -104,19 +99,17 @@ class HyperHead(_StreamGates):
 
 
 class HyperConnection(_StreamGates):
-    def __init__(
-        self,
-        d_model: int,
-        config: HyperConfig,
-        *,
-        norm_eps: float = 1e-6,
-        axes: Axes | None = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        # The mixing starts near the identity, as a plain residual is.
-        zeros, mixing = jnp.zeros(config.streams), 4 * jnp.eye(config.streams).ravel()
-        super().__init__(d_model, config, [zeros, zeros, mixing], norm_eps, axes, rngs)
+    """mHC around a sublayer: `h, write = connection(streams)`, then `streams = write(f(h))`.
 
+    `streams` is [batch, seq, streams, d_model], and `h` [batch, seq, d_model]. The options are
+    `Layer`'s; the gates are always float32.
+    """
+
+    def _base(self, streams: int) -> list[Array]:
+        # The mixing starts near the identity, as a plain residual is.
+        return [jnp.zeros(streams), jnp.zeros(streams), 4 * jnp.eye(streams).ravel()]
+
+    @standard_promotion()
     def __call__(
         self, streams: Streams, norm: RMSNorm | None = None
     ) -> tuple[Float[Array, "batch seq d_model"], Write]:
@@ -125,17 +118,7 @@ class HyperConnection(_StreamGates):
         read, write, mixing = jnp.split(self._logits(streams), [n, 2 * n])
         gains = _per_token(2 * jax.nn.sigmoid(write), streams)
         mixing, totals = (_per_token(x, streams) for x in self._sinkhorn(mixing.reshape(n, n, -1)))
-
-        @jax.named_scope("hyper_connection")
-        def write_back(y: Array) -> Streams:
-            mixed = [
-                gains[:, :, j, None] * y
-                + _weighted_sum(mixing[..., j], totals[..., j, None], streams)
-                for j in range(n)
-            ]
-            return jnp.stack(mixed, axis=2).astype(streams.dtype)
-
-        return self._read(streams, read, norm), write_back
+        return self._read(streams, read, norm), Partial(_write, gains, mixing, totals, streams)
 
     @jax.named_scope("hyper_connection")
     def _sinkhorn(
@@ -157,6 +140,16 @@ class HyperConnection(_StreamGates):
         matrix = lax.fori_loop(*bounds, normalize_columns_then_rows, matrix, unroll=unroll)
         columns = total(matrix, 0)
         return matrix / columns, 1 - eps / columns[0]
+
+
+@standard_promotion()
+@jax.named_scope("hyper_connection")
+def _write(gains: Array, mixing: Array, totals: Array, streams: Streams, y: Array) -> Streams:
+    mixed = [
+        gains[:, :, j, None] * y + _weighted_sum(mixing[..., j], totals[..., j, None], streams)
+        for j in range(streams.shape[2])
+    ]
+    return jnp.stack(mixed, axis=2).astype(streams.dtype)
 
 
 def _per_token(values: Float[Array, "*n tokens"], streams: Streams) -> Float[Array, "batch seq *n"]:

@@ -7,11 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moe_jax._compat import standard_promotion
 from moe_jax.errors import require_integers, require_numbers
 
 
 @dataclasses.dataclass(frozen=True)
 class Yarn:
+    """YaRN: stretches a `Rope` trained on `original_length` tokens to `factor` times as many."""
+
     factor: float
     original_length: int
     beta_fast: float = 32.0
@@ -28,8 +31,11 @@ class Yarn:
 
 @dataclasses.dataclass(frozen=True)
 class Llama3Scaling:
-    """Slows by `factor` the channels that turn fewer than `low` times in the original length,
-    leaves alone those that turn more than `high` times, and blends between."""
+    """Llama 3's way to stretch a `Rope` to a longer context.
+
+    It slows by `factor` the channels that turn fewer than `low` times in the original length,
+    leaves alone those that turn more than `high` times, and blends between.
+    """
 
     factor: float
     original_length: int
@@ -43,6 +49,8 @@ class Llama3Scaling:
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
+    """RoPE with base `theta`. It rotates [batch, seq, ..., d] by [batch, seq] positions."""
+
     theta: float = 10_000.0
     yarn: Yarn | None = None
     llama3: Llama3Scaling | None = None
@@ -73,6 +81,7 @@ class Rope:
         slowed = np.clip((pairs - low) / (high - low or 0.001), 0, 1)
         return (frequencies * (1 - slowed + slowed / yarn.factor)).astype(np.float32)
 
+    @standard_promotion()
     def rotate_halves(
         self, x: Float[Array, "batch seq *heads d"], positions: Int[Array, "batch seq"], width: int
     ) -> Float[Array, "batch seq *heads d"]:
@@ -82,6 +91,7 @@ class Rope:
         turned = [a * cos - b * sin, b * cos + a * sin, rest]
         return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
+    @standard_promotion()
     def rotate_tail(
         self, x: Float[Array, "batch seq *heads d"], positions: Int[Array, "batch seq"], width: int
     ) -> Float[Array, "batch seq *heads d"]:

@@ -1,16 +1,16 @@
 """The router as a module: its matrix, its bias and its hash table."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from moe_jax.errors import require
-from moe_jax.layers.basic import init_matrix, layer_input
-from moe_jax.layers.calling import call_layer
+from moe_jax.errors import require, require_ids, require_shape
+from moe_jax.layers.layer import Init, Layer
 from moe_jax.routing import (
     RouterConfig,
     RouterStats,
@@ -20,20 +20,96 @@ from moe_jax.routing import (
     gate,
     next_expert_bias,
     route_tokens,
-    row_keys,
 )
-from moe_jax.sharding import Axes, Layout, Shard, ShardedModule
+from moe_jax.sharding import Context
 
 
 class ExpertBias(nnx.Variable):
-    """Float32 state that a rule moves. It is no `nnx.Param`, so optimizers leave it alone."""
+    """The [experts] float32 bias of loss-free balancing. Optimizers leave it alone."""
 
 
 class HashTable(nnx.Variable):
-    """The frozen experts of each token id."""
+    """The frozen [vocab, top_k] experts of each token id."""
 
 
-class Router(ShardedModule):
+class NoiseSource(nnx.Module):
+    """Keeps the `noise` stream of the `Rngs` that a module was made with, if they have one."""
+
+    def _keep_noise(self, rngs: nnx.Rngs) -> None:
+        self.deterministic = False  # NNX's train() and eval() set this.
+        self.noise = rngs.noise.fork() if "noise" in rngs else None
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+          deterministic: if True, routers run in evaluation mode, without noise.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _next_key(self, train: bool | None = None) -> Array | None:
+        is_training = not self.deterministic if train is None else train
+        return self.noise() if self.noise is not None and is_training else None
+
+
+class RoutedLayer(Layer):
+    """The call that `Router` and `MoE` share."""
+
+    is_tokenwise = True
+
+    def __call__(
+        self,
+        x: Float[ArrayLike, "*tokens d_model"],
+        segment_ids: Int[ArrayLike, "*tokens"] | Context | None = None,
+        *,
+        token_ids: Int[ArrayLike, "*tokens"] | None = None,
+        routing: Routing | None = None,
+        replay: Int[ArrayLike, "*tokens k"] | None = None,
+        record: bool = False,
+        key: Array | None = None,
+        rngs: nnx.Rngs | None = None,
+        train: bool | None = None,
+    ) -> tuple[Any, RouterStats]:
+        """Returns the output, which is zero on padding, and the router's stats.
+
+        Args:
+            segment_ids: 0 on padding. A layer or model that holds this one passes its `Context`.
+            routing: your own experts and weights, each [..., k], in place of the router's.
+            replay: the experts to take. The router still weighs them.
+            record: put the experts in `stats.choices`.
+            key, rngs: for a router's noise, in place of the `noise` stream that it was made with.
+            train: None follows `train()`, `eval()` and `nnx.view`.
+        """
+        token_ids, replay = (None if a is None else jnp.asarray(a) for a in (token_ids, replay))
+        if not isinstance(segment_ids, Context):
+            router, tokens = self._router, jnp.shape(x)[:-1]
+            table = None if getattr(router, "hash_table", None) is None else router.hash_table[...]
+            check_choices(self.config, tokens, token_ids, table, segment_ids, replay)
+            if routing is not None:
+                require(replay is None, "pass routing= or replay=, not both")
+                routing = _checked(routing, tokens, self.config)
+            if key is None and rngs is not None:
+                key = rngs.noise()
+            elif key is None and isinstance(router, NoiseSource):
+                key = router._next_key(train)
+        by_token = {"token_ids": token_ids, "replay": replay, "routing": routing}
+        return self._call(x, segment_ids, by_token, key=key, train=train, record=record)
+
+    @property
+    def _router(self) -> Any:
+        return self
+
+
+class Router(RoutedLayer, NoiseSource):
+    """Chooses and weighs experts: `routing, stats = router(x)`, with `x` of [..., d_model].
+
+    Args:
+        hash_table: each token id's experts, for `select="hash"`.
+        logit_bias: add a learned bias to the logits.
+        options: `Layer`'s keyword arguments.
+    """
+
     def __init__(
         self,
         d_model: int,
@@ -41,83 +117,60 @@ class Router(ShardedModule):
         *,
         hash_table: Int[ArrayLike, "vocab k"] | None = None,
         logit_bias: bool = False,
-        param_dtype: DTypeLike = jnp.float32,
-        axes: Axes | None = None,
-        rngs: nnx.Rngs,
+        **options: Any,
     ) -> None:
-        self.d_model, self.config, self.axes = d_model, config, axes
-        self.deterministic = False  # NNX's train() and eval() set this.
-        self.kernel = init_matrix(
-            (d_model, config.total_experts),
-            param_dtype=param_dtype,
-            axes=axes,
-            rngs=rngs,
-            exact=True,
-        )
+        super().__init__(d_model, config, **options)
         zeros = jnp.zeros(config.total_experts, jnp.float32)
-        self.logit_bias = nnx.Param(jnp.zeros_like(zeros, param_dtype)) if logit_bias else None
+        self.logit_bias = nnx.Param(zeros.astype(self.kernel.dtype)) if logit_bias else None
         self.bias = ExpertBias(zeros) if config.bias_update else None
         if hash_table is not None:
-            require(config.select == "hash", f"select={config.select!r} reads no hash_table")
-            hash_table = jnp.asarray(hash_table)
-            check_hash_table(hash_table, config)
+            require(config.reads_token_ids, f"select={config.select!r} reads no hash_table")
+            check_hash_table(hash_table := jnp.asarray(hash_table), config)
         self.hash_table = None if hash_table is None else HashTable(hash_table)
 
-    def __call__(
-        self,
-        x: Float[Array, "batch seq d_model"],
-        *,
-        segment_ids: Int[Array, "batch seq"] | None = None,
-        token_ids: Int[Array, "batch seq"] | None = None,
-        replay: Int[Array, "batch seq k"] | None = None,
-        key: Array | None = None,
-        train: bool | None = None,
-    ) -> tuple[Routing, RouterStats]:
-        x = layer_input(x, self.d_model)
-        inputs = self.check_inputs(x, segment_ids, token_ids, replay, key, train)
-        layout = Layout.of(self.axes).in_order()
-        return call_layer(Router.on_shard, self, layout, x, segment_ids, **inputs)
-
-    def check_inputs(
-        self, x: Array, segment_ids: Any, token_ids: Any, replay: Any, key: Any, train: bool | None
-    ) -> dict[str, Any]:
-        """Refuses bad values while they can still be seen, and sorts them for `call_layer`."""
-        token_ids, replay = (
-            None if ids is None else jnp.asarray(ids) for ids in (token_ids, replay)
-        )
-        check_choices(self.config, x.shape[:2], token_ids, self._table, segment_ids, replay)
-        return {
-            "by_token": {"token_ids": token_ids, "replay": replay},
-            "by_row": {"key": None if key is None else row_keys(key, len(x))},
-            "train": train,
-        }
+    def create_weights(self, init: Init) -> None:
+        self.kernel = init.matrix((self.d_model, self.config.total_experts), exact=True)
+        self._keep_noise(init.rngs)
 
     @jax.named_scope("router")
-    def on_shard(
-        self,
-        x: Float[Array, "batch seq d_model"],
-        shard: Shard,
-        *,
-        token_ids: Array | None = None,
-        replay: Array | None = None,
-        key: Array | None = None,
-        train: bool | None = None,
-        fill_gaps: bool = False,
-    ) -> tuple[Routing, RouterStats]:
-        train = not self.deterministic if train is None else train
-        config, documents, kernel = self.config, shard.documents, self.kernel[...]
-        bias = None if self.bias is None else self.bias[...]
-        logits = gate(x, kernel, config, documents, key, train)
+    def forward(self, x: Array, ctx: Context, cache: None) -> tuple[Routing, RouterStats, None]:
+        require(ctx.routing is None, "routing= takes the place of a router: pass it to the MoE")
+        train = not self.deterministic if ctx.train is None else ctx.train
+        documents, kernel = ctx.documents, self.kernel[...]
+        logits = gate(x, kernel, self.config, documents, ctx.keys, train)
         if self.logit_bias is not None:
             logits += self.logit_bias[...]
-        inputs = bias, token_ids, self._table, replay, kernel, key
-        return route_tokens(config, logits, documents, *inputs, train, fill_gaps)
-
-    @property
-    def _table(self) -> Array | None:
-        return None if self.hash_table is None else self.hash_table[...]
+        routing, stats = route_tokens(
+            self.config,
+            logits,
+            documents,
+            bias=None if self.bias is None else self.bias[...],
+            token_ids=jax.tree.map(ctx.layout.shards.take, ctx.token_ids),
+            hash_table=None if self.hash_table is None else self.hash_table[...],
+            replay=ctx.replay,
+            kernel=kernel,
+            key=ctx.keys,
+            train=train,
+            fill_gaps=ctx.fill_gaps,
+        )
+        return routing, dataclasses.replace(stats, choices=routing.selected), None
 
     def update_bias(self, stats: RouterStats) -> None:
         """Moves the bias, if there is one, by the stats of a whole optimizer step."""
         if self.bias is not None:
             self.bias[...] = next_expert_bias(self.bias[...], stats)
+
+
+def _checked(routing: Routing, tokens: tuple[int, ...], config: RouterConfig) -> Routing:
+    require(isinstance(routing, Routing), "routing must be a Routing(experts, weights)")
+    require(
+        routing.num_experts in (None, config.total_experts),
+        f"routing is for {routing.num_experts} experts, and the layer has {config.total_experts}",
+    )
+    routing = jax.tree.map(jnp.asarray, routing)
+    require_shape("routing.experts", routing.experts, (*tokens, *routing.experts.shape[-1:]))
+    require_shape("routing.weights", routing.weights, routing.experts.shape)
+    require_ids("routing.experts", routing.experts, config.total_experts, start=-1)
+    experts, selected = (ids.astype(jnp.int32) for ids in (routing.experts, routing.selected))
+    weights = routing.weights.astype(jnp.float32)
+    return dataclasses.replace(routing, experts=experts, weights=weights, selected=selected)

@@ -4,25 +4,26 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from moe_jax.errors import require, require_integers, require_numbers
-from moe_jax.layers.attention import AttentionConfig
-from moe_jax.layers.compressed.config import CompressedAttentionConfig, Kind
-from moe_jax.layers.latent import LatentAttentionConfig
+from moe_jax.layers.attention import AnyAttention
 from moe_jax.layers.residual import HyperConfig
 from moe_jax.routing import RouterConfig
-
-AnyAttention = AttentionConfig | LatentAttentionConfig | CompressedAttentionConfig
 
 
 class LayerSpec(NamedTuple):
     """What may differ from layer to layer."""
 
-    attention: AnyAttention
+    attention: Any
     router: RouterConfig | None
     """None in a dense layer."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """A `Decoder`'s architecture: `num_layers` of attention and experts on [batch, seq, d_model].
+
+    `attention` is one of the library's configs, or a `LayerConfig` of your own.
+    """
+
     vocab_size: int
     d_model: int
     num_layers: int
@@ -30,9 +31,9 @@ class ModelConfig:
     attention: AnyAttention
     full_layers: tuple[int, ...] = ()
     """Layers of grouped-query attention that see past its `window`."""
-    attention_prefix: tuple[Kind, ...] = ()
-    """The kinds of compressed attention in the first layers."""
-    attention_cycle: tuple[Kind, ...] = ()
+    attention_prefix: tuple[str, ...] = ()
+    """The kinds of attention in the first layers: `attention.kind`, or one of its variants."""
+    attention_cycle: tuple[str, ...] = ()
     """Those of the other layers, repeated. Empty: all are of `attention.kind`."""
 
     router: RouterConfig | None = None
@@ -82,18 +83,10 @@ class ModelConfig:
                 f"{name} {getattr(self, name)} must lie in [0, {self.num_layers})",
             )
         require(
-            not self.full_layers or self.attention.kind == "grouped",
-            "full_layers needs grouped-query attention",
-        )
-        require(
-            self.is_compressed or not (self.attention_prefix or self.attention_cycle),
-            "attention_prefix and attention_cycle need a compressed attention.kind",
+            not self.hash_layers or not self.router or self.router.width == self.router.top_k,
+            "hash_layers need a router that gives each token top_k experts",
         )
         self.layer_specs()  # Each layer's own configs check themselves.
-
-    @property
-    def is_compressed(self) -> bool:
-        return isinstance(self.attention, CompressedAttentionConfig)
 
     @property
     def trains_mtp(self) -> bool:
@@ -108,14 +101,13 @@ class ModelConfig:
         )
 
     def mtp_spec(self) -> LayerSpec:
-        return LayerSpec(self._attention_of(self.num_layers, "window"), self.router)
+        return LayerSpec(self.attention.for_mtp(), self.router)
 
-    def _attention_of(self, layer: int, kind: Any) -> AnyAttention:
-        if isinstance(self.attention, CompressedAttentionConfig):
-            return dataclasses.replace(self.attention, kind=kind)
-        if isinstance(self.attention, AttentionConfig) and layer in self.full_layers:
-            return dataclasses.replace(self.attention, window=None)
-        return self.attention
+    def _attention_of(self, layer: int, kind: str) -> Any:
+        config: Any = (
+            self.attention if kind == self.attention.kind else self.attention.variant(kind)
+        )
+        return config.variant("full") if layer in self.full_layers else config
 
     def _router_of(self, layer: int) -> RouterConfig | None:
         if self.router is None or layer in self.dense_layers:

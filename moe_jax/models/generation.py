@@ -10,20 +10,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from moe_jax._compat import standard_promotion
 from moe_jax.errors import InputError, require, require_ids, require_integers
 from moe_jax.kernels.common import round_up
 from moe_jax.manual_axes import vary
-from moe_jax.models.block import Tokens
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import require_finite_weights
+from moe_jax.models.replay import Selections, selection_shapes
 from moe_jax.models.sampling import Sampler
-from moe_jax.models.selections import Selections, selection_shapes
 from moe_jax.routing import row_keys
-from moe_jax.sharding import Results, Shard, replicated, run_sharded
+from moe_jax.sharding import Context, Results, replicated, run_sharded
 
 
 class Generation(NamedTuple):
-    """The new tokens only. Past a row's length, tokens and log-probabilities are 0."""
+    """`generate`'s new [batch, new] tokens. Past a length, tokens and log-probabilities are 0."""
 
     tokens: Int[Array, "batch new"]
     logprobs: Float[Array, "batch new"]
@@ -34,6 +34,7 @@ class Generation(NamedTuple):
     """With `record=True`: for each prompt and its new tokens, end to end from column 0."""
 
 
+@standard_promotion()
 def generate(
     model: Decoder,
     prompts: Sequence[Sequence[int]],
@@ -48,7 +49,9 @@ def generate(
     record: bool = False,
     prefill_chunk: int = 512,
 ) -> Generation:
-    """Continues prompts of any lengths, with the routers in evaluation mode.
+    """Continues lists of token ids by [batch, max_new_tokens] tokens, with a KV cache.
+
+    The prompts may have any lengths. Routers run in evaluation mode.
 
     Args:
         temperature: 0 is greedy; any other needs a `key`, or one key per prompt.
@@ -74,14 +77,16 @@ def generate(
     results = run_sharded(
         _generate,
         model,
-        model.layout().by_rows(),
+        model.layout().for_decoding(),
         lengths[:, None],
-        None,
-        by_row={"chunks": chunks, "lengths": lengths, "keys": keys},
+        by_sequence={"chunks": chunks, "lengths": lengths, "sampling_keys": keys},
         shared={"stops": stops.astype(np.int32)},
-        static={"max_new_tokens": max_new_tokens, "sampler": sampler, "record": record},
+        max_new_tokens=max_new_tokens,
+        sampler=sampler,
+        record=record,
+        train=False,
     )
-    output, length = replicated(results.by_row), lengths.max() + max_new_tokens
+    output, length = replicated(results.by_sequence), lengths.max() + max_new_tokens
     _require_finite(output, model)
     return output._replace(selections=jax.tree.map(lambda x: x[:, :length], output.selections))
 
@@ -121,20 +126,20 @@ class _State(NamedTuple):
 
 def _generate(
     model: Decoder,
-    shard: Shard,
+    ctx: Context,
     chunks: Array,
     lengths: Array,
     stops: Array,
-    keys: Array,
+    sampling_keys: Array,
     max_new_tokens: int,
     sampler: Sampler,
     record: bool,
 ) -> Results:
-    axes, head = shard.layout.axes, model.head_on(shard.layout)
+    axes, head = ctx.layout.axes, model.head_on(ctx.layout)
 
     def emit(state: _State, hidden: Array) -> _State:
         logits, output = head.logits(hidden), state.output
-        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, state.step)
+        step_keys = jax.vmap(jax.random.fold_in, (0, None))(sampling_keys, state.step)
         token = jax.vmap(sampler)(logits, step_keys).astype(jnp.int32)
         logprob = head.logprobs_from(logits, token)
 
@@ -152,8 +157,7 @@ def _generate(
         # A recording also reads each row's last token, whose choices nothing else needs.
         reads = state.output.lengths == state.step if record else state.active
         last = state.output.tokens[:, state.step - 1, None]
-        tokens = Tokens(last, shard.with_segments(reads[:, None]), None)
-        hidden, cache, chosen = model.advance(tokens, state.cache)
+        hidden, cache, chosen = _advance(model, ctx.with_tokens(last, reads[:, None]), state.cache)
         noted = _note(state.output.selections, chosen, lengths + state.step - 1)
         state = state._replace(cache=cache, output=state.output._replace(selections=noted))
         return emit(
@@ -164,15 +168,15 @@ def _generate(
         unread = state.output.lengths == state.step if record else state.active
         return (state.step < max_new_tokens + record) & (lax.psum(unread.sum(), axes) > 0)
 
-    hidden, cache, noted = _prefill(model, shard, chunks, lengths, max_new_tokens, record)
+    hidden, cache, noted = _prefill(model, ctx, chunks, lengths, max_new_tokens, record)
     blank = jnp.zeros((len(lengths), max_new_tokens), jnp.int32)
     output = Generation(blank, blank.astype(jnp.float32), jnp.zeros_like(lengths), noted)
     state = emit(_State(jnp.int32(0), lengths > 0, cache, output), hidden)
-    return Results(by_row=lax.while_loop(goes_on, decode_step, state).output)
+    return Results(by_sequence=lax.while_loop(goes_on, decode_step, state).output)
 
 
 def _prefill(
-    model: Decoder, shard: Shard, chunks: Array, lengths: Array, room: int, record: bool
+    model: Decoder, ctx: Context, chunks: Array, lengths: Array, room: int, record: bool
 ) -> tuple[Array, Any, Selections | None]:
     """The head's input at each prompt's last token, the cache, and the choices so far."""
     batch, count, size = chunks.shape
@@ -181,7 +185,7 @@ def _prefill(
         (last, cache, noted), (ids, start) = carry, chunk
         remaining = lengths - start
         real = jnp.arange(size) < remaining[:, None]
-        hidden, cache, chosen = model.advance(Tokens(ids, shard.with_segments(real), None), cache)
+        hidden, cache, chosen = _advance(model, ctx.with_tokens(ids, real), cache)
         latest = hidden[jnp.arange(batch), jnp.clip(remaining, 1, size) - 1]
         return (jnp.where(real[:, :1], latest, last), cache, _note(noted, chosen, start)), None
 
@@ -190,8 +194,14 @@ def _prefill(
     cache = model.layers.init_cache(batch, capacity, model.dtype)
     shapes = selection_shapes(model.config, batch, capacity)
     noted = Selections(*(jnp.full(shape, -1, jnp.int32) if shape else None for shape in shapes))
-    start = vary((nothing, cache, noted if record else None), shard.layout.axes)
+    start = vary((nothing, cache, noted if record else None), ctx.layout.axes)
     return lax.scan(read_chunk, start, (chunks.swapaxes(0, 1), jnp.arange(count) * size))[0]
+
+
+def _advance(model: Decoder, ctx: Context, cache: Any) -> tuple[Array, Any, Selections]:
+    """The head's input, the next cache and the choices."""
+    residual, stats, cache = model.residual(ctx, cache)
+    return model.readout(residual, ctx.layout), cache, stats.selections.layers_last()
 
 
 def _note(noted: Selections | None, chosen: Selections, start: Array) -> Selections | None:

@@ -13,12 +13,14 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
+from moe_jax.errors import require
 from moe_jax.invariance import batch_invariantly, with_gradient_of
-from moe_jax.layers.moe import MoE
-from moe_jax.models.block import Block, LayerStats, Tokens
+from moe_jax.models.block import Block, LayerStats
 from moe_jax.models.config import LayerSpec
 from moe_jax.models.remat import Remat, check_remat, recomputed
-from moe_jax.models.selections import Selections
+from moe_jax.models.replay import Selections
+from moe_jax.sharding import Context
+from moe_jax.sharding.params import with_metadata
 
 
 def find_period(specs: Sequence[LayerSpec]) -> tuple[int, int]:
@@ -35,27 +37,16 @@ def find_period(specs: Sequence[LayerSpec]) -> tuple[int, int]:
 
 class Stack(nnx.Module):
     def __init__(
-        self,
-        specs: Sequence[LayerSpec],
-        make_block: Callable[..., Block],
-        *,
-        remat: Remat,
-        key: Array,
+        self, specs: Sequence[LayerSpec], make: Callable[..., Block], remat: Remat, key: Array
     ) -> None:
         check_remat(remat)
         self.num_layers, self.remat = len(specs), remat
         prefix, period = find_period(specs)
         keys = jax.random.split(key, len(specs))
-
-        def make(spec: LayerSpec, key: Array) -> Block:
-            return make_block(spec, rngs=nnx.Rngs(key))
-
         self.prefix = nnx.List([make(specs[i], keys[i]) for i in range(prefix)])
         self.period = nnx.List(
-            [
-                jax.vmap(partial(make, specs[i]))(keys[i::period])
-                for i in range(prefix, prefix + period)
-            ]
+            with_metadata(jax.vmap(partial(make, specs[i]))(keys[i::period]))
+            for i in range(prefix, prefix + period)
         )
 
     def blocks(self) -> Iterator[tuple[Block, int | range]]:
@@ -65,37 +56,65 @@ class Stack(nnx.Module):
         for offset, block in enumerate(self.period):
             yield block, range(len(self.prefix) + offset, self.num_layers, len(self.period))
 
-    def __call__(self, x: Array, tokens: Tokens) -> tuple[Array, LayerStats]:
-        """Each kind of stats comes back stacked over the layers that have it."""
+    def edit(self, change: Callable[[Block, nnx.Rngs], Any], key: Array) -> None:
+        def changed(block: Block, key: Array) -> Block:
+            change(block, nnx.Rngs(key))
+            return block
 
-        def run(block: Block, x: Array, layer: Any, prevent_cse: bool = True) -> Any:
-            inputs, own = (block, x, tokens, layer), tokens.replay.of_layer(block.config, layer)
-            remat = self.remat or tokens.shard.layout.invariant
-            ordinary = recomputed(Block.__call__, remat, prevent_cse=prevent_cse)
-            if not tokens.shard.layout.invariant:
-                return ordinary(*inputs, own)
+        keys = jax.random.split(key, self.num_layers)
+        for i, (block, layers) in enumerate(list(self.blocks())):
+            if isinstance(layers, int):
+                changed(block, keys[layers])
+            else:
+                stacked = jax.vmap(changed)(block, keys[jnp.array(layers)])
+                self.period[i - len(self.prefix)] = with_metadata(stacked)
+
+    def __call__(
+        self, x: Array, ctx: Context, caches: list[Any] | None = None
+    ) -> tuple[Array, LayerStats, list[Any]]:
+        """Each kind of stats comes back stacked over the layers that have it."""
+        prefix, period, is_decoding = len(self.prefix), list(self.period), caches is not None
+        caches = list(caches or [None] * (prefix + len(period)))
+
+        def run(block: Block, x: Array, cache: Any, layer: Any, prevent_cse: bool = True) -> Any:
+            own = ctx.replace(replay=(ctx.replay or Selections()).of_layer(block.config, layer))
+            if is_decoding:
+                return block(x, own, cache, layer)
+            remat = self.remat or ctx.layout.invariant
+            ordinary = recomputed(type(block).__call__, remat, prevent_cse=prevent_cse)
+            if not ctx.layout.invariant:
+                return ordinary(block, x, own, None, layer)
             # The ordinary code rounds differently, and might choose differently if it could.
-            exact = batch_invariantly(lambda: Block.__call__(*inputs, own))
-            return with_gradient_of(exact, ordinary(*inputs, exact[1].selections))
+            exact = batch_invariantly(partial(block, x, own, None, layer))
+            own = own.replace(replay=exact[1].selections)
+            return with_gradient_of(exact, ordinary(block, x, own, None, layer))
+
+        def run_period(x: Array, inputs: tuple[Any, Any, Array]) -> tuple[Array, Any]:
+            (blocks, caches, repeat), stats = inputs, []
+            if is_decoding and not ctx.layout.axes:
+                blocks = _unsliced(period, blocks, repeat)
+            for i, block in enumerate(blocks):
+                # One layer per iteration is already safe from being merged with its recomputation.
+                layer = prefix + repeat * len(period) + i
+                x, own, caches[i] = run(block, x, caches[i], layer, len(period) > 1)
+                stats.append(own)
+            return x, (stack_stats(stats), caches)
 
         stats = []
         for layer, block in enumerate(self.prefix):
-            x, own = run(block, x, layer)
+            x, own, caches[layer] = run(block, x, caches[layer], layer)
             stats.append(stack_stats([own]))
-
-        def run_period(x: Array, inputs: tuple[Any, Array]) -> tuple[Array, LayerStats]:
-            (blocks, first_layer), stats = inputs, []
-            for offset, block in enumerate(blocks):
-                # One layer per iteration is already safe from being merged with its recomputation.
-                x, own = run(block, x, first_layer + offset, prevent_cse=len(blocks) > 1)
-                stats.append(own)
-            return x, stack_stats(stats)
-
-        if self.period:
-            first_layers = jnp.arange(len(self.prefix), self.num_layers, len(self.period))
-            x, scanned = lax.scan(run_period, x, (list(self.period), first_layers))
-            stats.append(_over_layers(scanned))
-        return x, join_stats(stats)
+        if period:
+            repeats = jnp.arange((self.num_layers - prefix) // len(period))
+            require(
+                all(leaf.shape[:1] == repeats.shape for leaf in jax.tree.leaves(period)),
+                "the weights in layers.period are stacked over layers: use model.edit_layers",
+            )
+            x, (scanned, caches[prefix:]) = lax.scan(
+                run_period, x, (period, caches[prefix:], repeats)
+            )
+            stats.append(jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), scanned))
+        return x, join_stats(stats), caches
 
     def init_cache(self, *sizes: Any) -> list[Any]:
         caches = []
@@ -106,42 +125,21 @@ class Stack(nnx.Module):
         return caches
 
     def swap_cache_axes(self, caches: list[Any]) -> list[Any]:
-        """Between layers first, as a scan reads them, and rows first, as a mesh splits them."""
+        """Between layers first, as a scan reads them, and the batch first, as a mesh does."""
         prefix = len(self.prefix)
         return caches[:prefix] + jax.tree.map(lambda x: x.swapaxes(0, 1), caches[prefix:])
 
-    def decode(
-        self, x: Array, tokens: Tokens, caches: list[Any]
-    ) -> tuple[Array, list[Any], Selections]:
-        caches, prefix, alone = list(caches), len(self.prefix), not tokens.shard.layout.axes
-        choices = []
-        for layer, block in enumerate(self.prefix):
-            x, caches[layer], own = block.decode(x, tokens, caches[layer])
-            choices.append(stack_stats([own]))
 
-        def run_period(x: Array, inputs: tuple[Any, Any, Array]) -> tuple[Array, Any]:
-            (blocks, caches, repeat), choices = inputs, []
-            for offset, (block, stacked) in enumerate(zip(blocks, self.period, strict=True)):
-                if alone and isinstance(block.ffn, MoE) and isinstance(stacked.ffn, MoE):
-                    # The scan's slice would copy every expert for the few that a token reads.
-                    block.ffn.experts = nnx.clone(stacked.ffn.experts)
-                    block.ffn.experts.layer = repeat
-                x, caches[offset], own = block.decode(x, tokens, caches[offset])
-                choices.append(own)
-            return x, (caches, stack_stats(choices))
+def _unsliced(stacked: Any, sliced: Any, layer: Array) -> Any:
+    """Lets a module read its layer from the stack itself, where that spares a copy."""
 
-        if self.period:
-            repeats = jnp.arange((self.num_layers - prefix) // len(self.period))
-            x, (caches[prefix:], scanned) = lax.scan(
-                run_period, x, (list(self.period), caches[prefix:], repeats)
-            )
-            choices.append(_over_layers(scanned))
-        return x, caches, join_stats(choices).selections.layers_last()
+    def choose(whole: Any, part: Any) -> Any:
+        return whole._of_layer(layer) if is_able(whole) else part
 
+    def is_able(node: Any) -> bool:
+        return isinstance(node, nnx.Module) and getattr(node, "is_fused", False)
 
-def _over_layers(scanned: LayerStats) -> LayerStats:
-    """[repeats, period, ...] -> [layers, ...]"""
-    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), scanned)
+    return jax.tree.map(choose, stacked, sliced, is_leaf=is_able)
 
 
 def stack_stats(stats: Sequence[LayerStats]) -> LayerStats:

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moe_jax.layers.compressed import IndexerStats
-from moe_jax.models.selections import Selections
+from moe_jax._compat import standard_promotion
+from moe_jax.layers.attention.indexer import IndexerStats
+from moe_jax.models.replay import Selections
 from moe_jax.routing import RouterStats, RouterTotals
 
 
 class Totals(NamedTuple):
-    """A whole optimizer step's counts. Add those of its micro-batches with `+`."""
+    """A whole optimizer step's scalar counts, for gradient accumulation. Add its micro-batches'."""
 
     tokens: Int[Array, ""]
     targets: Int[Array, ""]
@@ -23,6 +24,9 @@ class Totals(NamedTuple):
     def __add__(self, other: "Totals") -> "Totals":  # type: ignore[override]
         return jax.tree.map(jnp.add, self, other)
 
+    def __radd__(self, zero: int) -> "Totals":
+        return self if zero == 0 else NotImplemented
+
 
 class TargetLoss(NamedTuple):
     """Cross-entropy in nats, summed over targets."""
@@ -31,6 +35,7 @@ class TargetLoss(NamedTuple):
     targets: Int[Array, ""]
 
     @property
+    @standard_promotion()
     def mean(self) -> Float[Array, ""]:
         return self.total / jnp.maximum(self.targets, 1)
 
@@ -38,7 +43,7 @@ class TargetLoss(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ModelStats:
-    """Sums and counts that add (`+`) over micro-batches."""
+    """A model's losses and [layers, experts] counts, as sums that add over micro-batches."""
 
     router: RouterStats | None
     """Stacked over the MoE layers. From `lm_loss`, a trained MTP block comes last."""
@@ -51,6 +56,9 @@ class ModelStats:
     def __add__(self, other: "ModelStats") -> "ModelStats":
         sums = (dataclasses.replace(stats, selections=None) for stats in (self, other))
         return jax.tree.map(jnp.add, *sums)
+
+    def __radd__(self, zero: int) -> "ModelStats":
+        return self if zero == 0 else NotImplemented
 
     @property
     def counts(self) -> Int[Array, "layers experts"]:

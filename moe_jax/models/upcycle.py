@@ -19,9 +19,10 @@ def upcycled_config(dense: ModelConfig, router: RouterConfig) -> ModelConfig:
     require(
         router.normalize
         and router.scale == 1
+        and router.width == router.top_k
         and not (router.capacity or router.zero_experts or router.has_signed_scores),
         "an upcycled model keeps its outputs only if each token's weights add up to 1: use "
-        "normalize=True, scale=1, a positive score, and no capacity or zero_experts",
+        "normalize=True, scale=1, a positive score, token choice, and no capacity or zero_experts",
     )
     require(not dense.shared_experts, "shared_experts would change an upcycled model's outputs")
     return dataclasses.replace(dense, router=router, d_expert=dense.d_dense, dense_layers=())

@@ -19,7 +19,7 @@ from moe_jax.plan.program import peak_bytes, read_program, runs
 from moe_jax.plan.timing import compute_seconds, fused_operations
 from moe_jax.plan.traffic import Collective, Fabric, count_slices
 from moe_jax.sharding import Layout, make_mesh
-from moe_jax.sharding.weights import weight_specs
+from moe_jax.sharding.params import weight_specs
 from moe_jax.train.chips import Chip, memory_limit
 from moe_jax.train.config import MeshConfig, RunConfig
 from moe_jax.train.flops import active_parameters, flops_per_token
@@ -165,6 +165,6 @@ def trace_step(config: RunConfig, mesh: Any) -> tuple[Any, jax.stages.Traced]:
 
     state = jax.tree.map(placed, state, weight_specs(state, Layout.of(None)))
     ids = jax.ShapeDtypeStruct((train.batch_size, train.seq_len), np.int32)
-    rows: Any = placed(ids, Layout.of(None).spec_of_rows(train.batch_size))
+    rows: Any = placed(ids, Layout.of(None).batch_spec(train.batch_size))
     mask: Any = rows.update(dtype=bool)
     return state, make_step(train).trace(state, Batch(rows, rows, mask), np.int32(0))

@@ -20,7 +20,7 @@ from moe_jax.plan.figures import Plan, make_plan, on_absent_chips
 from moe_jax.plan.timing import tokens_per_device
 from moe_jax.plan.traffic import Fabric, count_slices
 from moe_jax.sharding import Layout
-from moe_jax.sharding.weights import weight_specs
+from moe_jax.sharding.params import weight_specs
 from moe_jax.train.chips import Chip, memory_limit
 from moe_jax.train.config import MeshConfig, RunConfig
 from moe_jax.train.flops import flops_per_token, trained_layers

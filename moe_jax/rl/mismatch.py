@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from moe_jax.errors import require, require_shape
-from moe_jax.models.selections import Selections, as_selections
+from moe_jax.models.replay import Selections, as_selections
 
 
 class Mismatch(NamedTuple):

@@ -10,8 +10,7 @@ from jax.typing import ArrayLike
 from moe_jax.documents import checked_segment_ids
 from moe_jax.errors import InputError, require, require_ids
 from moe_jax.models.config import ModelConfig
-from moe_jax.models.replay import check_replay
-from moe_jax.models.selections import Selections
+from moe_jax.models.replay import Selections, check_replay
 
 
 def served_selections(

@@ -4,35 +4,42 @@ import dataclasses
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
+from flax.core.spmd import get_logical_axis_rules
+from jax import lax
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
+from moe_jax._compat import legacy_mesh
 from moe_jax.errors import InputError, require, require_integers
 
-Names = str | Sequence[str] | None
+Names = tuple[str, ...]
+Given = str | Sequence[str] | None
+NO_MESH = AbstractMesh((), ())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Axes:
-    """Gives a mesh's axes their roles. With no names at all, they are `make_mesh`'s.
+    """Says which of your mesh's axes serves which kind of parallelism. Each is a name or several.
 
-    An `fsdp` or `expert` axis also carries rows of the batch, unless it carries the sequence.
-    Over an axis with no role, all devices do the same work.
+    With no names at all, they come from Flax's logical axis rules for these five, and else are
+    `make_mesh`'s. An `fsdp` or `expert` axis also splits the batch, unless it splits the
+    sequence. Over an axis with no role, all devices do the same work.
     """
 
-    batch: Names = None
-    fsdp: Names = None
+    batch: Given = None
+    fsdp: Given = None
     """Splits weights, which are gathered a layer at a time."""
-    expert: Names = None
-    context: Names = None
+    expert: Given = None
+    context: Given = None
     """Splits the sequence."""
-    tensor: Names = None
+    tensor: Given = None
     """Splits heads, experts' widths and the vocabulary; and, between those, the sequence."""
     zigzag: bool = False
     """Whether each context shard holds an early and a late piece, which evens causal work."""
@@ -66,11 +73,50 @@ ROLES = {
 """The name that `make_mesh` gives each role's axis, from the slowest link to the fastest."""
 
 
+def find_roles(axes: Axes | None, known: Names | None) -> tuple[dict[str, Names], bool]:
+    """Each role's axes among the `known`, and whether `axes` named them."""
+    require(axes is None or isinstance(axes, Axes), f"axes must be an Axes or None, got {axes!r}")
+    are_given = axes is not None and any(getattr(axes, role) for role in ROLES)
+    if not are_given:
+        rules = {role: names for role, names in get_logical_axis_rules() if role in ROLES}
+        taken = jax.tree.leaves(rules)
+        default = without(known or ([] if rules else ROLES.values()), taken)
+        axes = Axes(**{role: name for role, name in ROLES.items() if name in default} | rules)
+    roles = {role: getattr(axes, role) for role in ROLES}
+    for role, names in roles.items():
+        for name in without(names, known or names):
+            raise InputError(
+                f"Axes names {name!r} as {role}, and the mesh's axes are {', '.join(known or ())}"
+            )
+    return roles, are_given
+
+
+def current_mesh(concrete: bool = False) -> Any:
+    """That of `jax.set_mesh` or of an enclosing `shard_map`, or else that of `with mesh:`."""
+    mesh = jax.sharding.get_mesh() if concrete else jax.sharding.get_abstract_mesh()
+    return legacy_mesh() if mesh.empty and not legacy_mesh().empty else mesh
+
+
+def without(names: Iterable[str], *others: Container[str]) -> Names:
+    return tuple(name for name in names if not any(name in other for other in others))
+
+
+def own_part(tree: Any, axis: int, names: Names) -> Any:
+    """On a device: its part of arrays that are whole along these manual axes."""
+
+    def take(x: jax.Array) -> jax.Array:
+        size = x.shape[axis] // lax.axis_size(names)
+        return lax.dynamic_slice_in_dim(x, lax.axis_index(names) * size, size, axis)
+
+    return jax.tree.map(take, tree) if names else tree
+
+
 def make_mesh(
     *, data: int = 1, fsdp: int = 1, expert: int = 1, context: int = 1, tensor: int = 1
 ) -> Mesh:
-    """A mesh for `jax.set_mesh`. One process may use a whole fraction of its devices.
+    """A mesh for `jax.set_mesh`, with an axis for each of DP, FSDP, EP, CP and TP.
 
+    The sizes multiply to the number of devices, or in one process to a whole fraction of it.
     On several GPU hosts or TPU slices, the first axes cross the network between them, and the
     last, which send the most, stay on NVLink or ICI.
     """
@@ -117,12 +163,14 @@ def _arrange(devices: Sequence[Any], sizes: Mapping[str, int]) -> np.ndarray:
         return np.reshape(ordered, outer + inner).transpose(pairs).reshape(*sizes.values())
 
 
-def place(tree: Any, specs: Any) -> Any:
-    """Lays arrays out on the current mesh, if there is one, whatever its type of axes."""
-    mesh = jax.sharding.get_abstract_mesh()
+def place(tree: Any, specs: Any, mesh: Any = None) -> Any:
+    """Lays arrays out on the mesh, by default the current one, whatever its type of axes."""
+    mesh = current_mesh() if mesh is None else mesh
     if mesh.explicit_axes:
         return jax.sharding.reshard(tree, specs)
-    return tree if mesh.empty else jax.lax.with_sharding_constraint(tree, specs)
+    if not mesh.auto_axes:
+        return tree
+    return lax.with_sharding_constraint(tree, jax.tree.map(partial(NamedSharding, mesh), specs))
 
 
 def replicated(tree: Any) -> Any:

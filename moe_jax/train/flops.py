@@ -3,8 +3,8 @@
 import numpy as np
 from flax import nnx
 
-from moe_jax.layers.compressed import CompressedAttentionConfig
-from moe_jax.layers.latent import LatentAttentionConfig
+from moe_jax.layers.attention.compressed import CompressedAttentionConfig
+from moe_jax.layers.attention.mla import LatentAttentionConfig
 from moe_jax.models.config import AnyAttention, LayerSpec, ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import named_leaves

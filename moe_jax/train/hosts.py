@@ -131,7 +131,7 @@ def global_batch(read_rows: Callable[[slice], Batch], shape: tuple[int, int]) ->
     mesh = jax.sharding.get_mesh()
     if mesh.empty:
         return read_rows(slice(None))
-    sharding = NamedSharding(mesh, Layout.of(None).spec_of_rows(shape[0]))
+    sharding = NamedSharding(mesh, Layout.of(None).batch_spec(shape[0]))
     read = functools.cache(lambda start, stop: read_rows(slice(start, stop)))
 
     def assemble(field: int) -> Any:

@@ -15,7 +15,7 @@ from moe_jax.layers.lora import add_lora
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.upcycle import upcycle
 from moe_jax.sharding import Layout, weight_shardings
-from moe_jax.sharding.weights import weight_specs
+from moe_jax.sharding.params import weight_specs
 from moe_jax.train.config import RunConfig
 from moe_jax.train.optimizer import trainable
 from moe_jax.train.run_folder import RunFolder

@@ -19,7 +19,7 @@ from moe_jax.models.loss import count_totals, lm_loss
 from moe_jax.models.stats import ModelStats
 from moe_jax.routing import row_keys
 from moe_jax.sharding import Layout, place, replicated, weight_shardings
-from moe_jax.sharding.weights import weight_specs
+from moe_jax.sharding.params import weight_specs
 from moe_jax.train.config import TrainConfig
 from moe_jax.train.optimizer import at_step, learning_rate, make_optimizer, trainable
 

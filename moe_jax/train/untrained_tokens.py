@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.layers.adapter import RowAdapter
+from moe_jax.layers.lora import RowAdapter
 from moe_jax.models.decoder import Decoder
 from moe_jax.sharding import replicated
 

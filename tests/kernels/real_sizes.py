@@ -12,7 +12,7 @@ from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.indexer import IndexInputs, select_entries
 from moe_jax.kernels.sparse_attention import windowed_sparse_attention
 from moe_jax.sharding import Layout
-from moe_jax.sharding.weights import weight_specs
+from moe_jax.sharding.params import weight_specs
 
 TOKENS = 16384
 half, single, ints = (

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from moe_jax.sharding.pieces import Pieces
 
 from moe_jax.errors import InputError
 from moe_jax.kernels.recurrence import (
@@ -15,7 +16,6 @@ from moe_jax.kernels.recurrence import (
     recurrence_in_pieces,
     short_convolution,
 )
-from moe_jax.sharding.pieces import Pieces
 from tests.helpers import assert_close, normal, temporaries, value_and_grads
 
 KINDS = {"gated_deltanet": (False, True), "kda": (True, True), "mamba2": (False, False)}

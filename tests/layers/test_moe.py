@@ -93,5 +93,5 @@ def test_the_bias_stays_float32_and_is_no_parameter():
 
 
 def test_a_wrong_width_is_named():
-    with pytest.raises(mj.InputError, match=r"x must be \[batch, seq, 16\]"):
+    with pytest.raises(mj.InputError, match=r"x must be \[\.\.\., 16\]"):
         layer(mj.RouterConfig(4, 2))(X[..., :15])

@@ -2,13 +2,14 @@ import jax
 import numpy as np
 
 import moe_jax as mj
-from moe_jax.layers.basic import RMSNorm
+from moe_jax.layers.layer import Init
+from moe_jax.layers.linear import RMSNorm
 from tests.helpers import normal, randomized
 
 
 def test_equal_streams_give_their_idle_gates_a_true_gradient_and_not_noise():
     connection = randomized(lambda rngs: mj.HyperConnection(16, mj.HyperConfig(), rngs=rngs))
-    norm = RMSNorm(16, eps=1e-6, param_dtype=np.float32)
+    norm = RMSNorm(16, Init(rngs=None))
 
     def objective(connection, x, cotangent):
         h, write = connection(np.ones((1, 1, 4, 1), np.float32) * x, norm)

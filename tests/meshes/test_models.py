@@ -130,6 +130,6 @@ def test_no_collective_carries_a_whole_sequence_of_activations(config, mesh):
         weights = {math.prod(leaf.shape) for leaf in named_leaves(model, config)}
         assert max(gathered) < tokens.size
         gathered = [size for size in gathered if size not in weights]
-    per_token = 0 if "expert" in mesh else 8 / 4 if config.is_compressed else 2 * 4
+    per_token = 0 if "expert" in mesh else 8 / 4 if config.attention.kind != "grouped" else 2 * 4
     assert max(gathered, default=0) == per_token * tokens.size
     assert max(one.size for one in sent) < tokens.size * config.d_model / 2

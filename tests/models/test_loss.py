@@ -9,9 +9,8 @@ from flax import nnx
 
 import moe_jax as mj
 from moe_jax.documents import find_documents
-from moe_jax.models.block import Tokens
-from moe_jax.sharding import Layout, Shard
-from moe_jax.sharding.vocabulary import Vocabulary
+from moe_jax.sharding import Context, Layout
+from moe_jax.sharding.vocab_parallel import Vocabulary
 from tests.helpers import (
     GROUPED,
     V4,
@@ -82,7 +81,7 @@ def test_micro_batches_add_up_to_the_whole(config):
 
 
 def test_the_loss_has_the_derivatives_of_its_log_probabilities(monkeypatch):
-    monkeypatch.setattr("moe_jax.sharding.vocabulary.LOGIT_ROWS", 7)
+    monkeypatch.setattr("moe_jax.sharding.vocab_parallel.LOGIT_ROWS", 7)
     operands = normal(0, 2, 24, 8), normal(1, 61, 8)
 
     def derivatives(in_one_pass):
@@ -113,7 +112,7 @@ def test_mtp_predicts_the_token_after_next_within_each_document():
         return x / ((x**2).mean(-1, keepdims=True) + 1e-6) ** 0.5 * norm.gain[...]
 
     def alone(ids):
-        return Tokens(ids[None], Shard(find_documents(None, (1, len(ids))), Layout()), None)
+        return Context(find_documents(None, (1, len(ids))), token_ids=ids[None])
 
     @jax.jit
     def by_hand(document):
@@ -121,7 +120,7 @@ def test_mtp_predicts_the_token_after_next_within_each_document():
         news = rms_norm(model.embedding[document[1:]], mtp.embedding_norm)
         x = rms_norm(streams, mtp.residual_norm) @ mtp.from_residual.kernel[...]
         x += (news @ mtp.from_embedding.kernel[...])[:, None]
-        x, _ = mtp.block(x, alone(document[1:]), 0, mj.Selections())
+        x, _, _ = mtp.block(x, alone(document[1:]), None, 0)
         logits = mtp.readout(x, Layout())[0, :-1] @ model.head[...].T
         return optax.softmax_cross_entropy_with_integer_labels(logits, document[2:])
 

@@ -15,7 +15,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import moe_jax as mj
 from moe_jax.sharding import Layout
-from moe_jax.sharding.dispatch import plan_dispatch
+from moe_jax.sharding.dispatch import Round, schedule_all_to_all
 from tests.helpers import assert_close, normal, randomized, temporaries
 from tests.sharding.common import compiled_collectives, mesh_of
 
@@ -76,7 +76,7 @@ def test_bfloat16_under_replay():
 def test_the_shared_expert_is_added_once():
     moe = randomized(lambda rngs: mj.MoE(16, 8, mj.RouterConfig(4, 2), shared_experts=1, rngs=rngs))
     moe.experts.down[...] *= 0
-    expected = moe.shared(X)
+    expected = moe.shared(X)[0]
     with mesh_of("expert=2 context=2 tensor=2")[0]:
         assert_close(moe(X)[0], expected)
 
@@ -133,15 +133,15 @@ def test_on_an_accelerator_no_row_is_scattered(k):
 def test_each_assignment_travels_once_and_no_round_overflows(seed, k, skew):
     random = np.random.default_rng(seed)
     experts = np.argsort(random.random((200, 18)) + skew * random.random(18))[:, :k] - 1
-    layout = Layout(sizes=(("expert", 8),), expert=("expert",))
-    plan = jax.device_get(plan_dispatch(jnp.asarray(experts), 2, layout))
-    assert ((plan.round >= 0) == ((experts >= 0) & (experts < 16))).all()
-    assert plan.rounds == plan.round.max() + 1
-    for index in range(plan.rounds):
-        token, choice = np.nonzero(plan.round == index)
-        row, device = plan.row[token, choice], experts[token, choice] // 2
-        assert (row // (plan.rows // 8) == device).all()
+    layout = Layout(jax.sharding.AbstractMesh((8,), ("expert",)), expert=("expert",))
+    plan, rounds = jax.device_get(schedule_all_to_all(jnp.asarray(experts), Round(2, 0), layout))
+    assert ((plan.turn >= 0) == ((experts >= 0) & (experts < 16))).all()
+    assert rounds == plan.turn.max() + 1
+    for index in range(rounds):
+        token, choice = np.nonzero(plan.turn == index)
+        row, device = plan.slot[token, choice], experts[token, choice] // 2
+        assert (row // (plan.slots // 8) == device).all()
         assert np.bincount(device).max() <= plan.room // 8
-        carries = ~plan.shares_row[token, choice]
+        carries = ~plan.shares_slot[token, choice]
         assert len(set(row)) == len(set(zip(row, token, strict=True))) == carries.sum()
         assert index or len(set(row)) == len(set(zip(device, token, strict=True)))

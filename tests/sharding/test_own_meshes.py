@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -157,8 +156,6 @@ def test_meshes_that_cannot_be_used():
             named(X)
         with pytest.raises(mj.InputError, match="not make_mesh's"):
             plain(X)
-        with pytest.raises(mj.InputError, match="inside another"):
-            jax.shard_map(plain, in_specs=jax.P(), out_specs=jax.P())(jnp.asarray(X))
     mixed = jax.make_mesh((2, 4), ("dp", "ep"), (AxisType.Auto, AxisType.Explicit))
     with jax.set_mesh(mixed), pytest.raises(mj.InputError, match="mixes axis types"):
         named(X)

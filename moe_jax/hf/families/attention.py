@@ -5,7 +5,7 @@ from typing import Any
 
 from moe_jax.errors import require_choice
 from moe_jax.hf.families.common import Settings, require_settings
-from moe_jax.layers.attention import AttentionConfig
+from moe_jax.layers.attention.gqa import AttentionConfig
 from moe_jax.layers.rope import Llama3Scaling, Rope, Yarn
 
 

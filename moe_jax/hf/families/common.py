@@ -8,7 +8,7 @@ from typing import Any
 from moe_jax.errors import InputError, require, require_choice
 from moe_jax.hf.multimodal import find_prefix, with_prefix
 from moe_jax.hf.sources import FIRST_HALF, SECOND_HALF, Source, as_is
-from moe_jax.layers.attention import AttentionConfig
+from moe_jax.layers.attention.gqa import AttentionConfig
 from moe_jax.models.config import LayerSpec, ModelConfig
 from moe_jax.routing import Groups, RouterConfig
 

@@ -11,7 +11,7 @@ from moe_jax.hf.families.attention import (
     yarn_magnitude,
 )
 from moe_jax.hf.sources import as_is
-from moe_jax.layers.latent import LatentAttentionConfig
+from moe_jax.layers.attention.mla import LatentAttentionConfig
 from moe_jax.models.config import ModelConfig
 
 

@@ -6,7 +6,8 @@ from moe_jax.errors import require, require_choice
 from moe_jax.hf.families import common
 from moe_jax.hf.families.attention import read_rope, rope_parameters, write_rope
 from moe_jax.hf.sources import Source, as_is
-from moe_jax.layers.compressed import CompressedAttentionConfig, IndexerConfig
+from moe_jax.layers.attention.compressed import CompressedAttentionConfig
+from moe_jax.layers.attention.indexer import IndexerConfig
 from moe_jax.layers.residual import HyperConfig
 from moe_jax.layers.rope import Rope
 from moe_jax.models.config import ModelConfig

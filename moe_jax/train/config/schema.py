@@ -8,9 +8,9 @@ from typing import Any, TypeVar, get_args, get_type_hints
 import pydantic
 
 from moe_jax.errors import InputError
-from moe_jax.layers.attention import AttentionConfig
-from moe_jax.layers.compressed import CompressedAttentionConfig
-from moe_jax.layers.latent import LatentAttentionConfig
+from moe_jax.layers.attention.compressed import CompressedAttentionConfig
+from moe_jax.layers.attention.gqa import AttentionConfig
+from moe_jax.layers.attention.mla import LatentAttentionConfig
 
 Config = TypeVar("Config")
 

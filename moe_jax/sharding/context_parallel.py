@@ -1,4 +1,4 @@
-"""Context parallelism: a row cut into equal pieces, and what passes between their devices."""
+"""Context parallelism: a sequence cut into equal pieces, and what passes between their devices."""
 
 import dataclasses
 import math
@@ -15,11 +15,11 @@ from jaxtyping import Array, Int, Shaped
 from moe_jax.kernels.common import ceil_div
 
 Table = Int[np.ndarray, "devices slots"]
-"""The number in the row of each piece that each device holds."""
+"""The number in the sequence of each piece that each device holds."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Pieces:
+class SequenceShards:
     """A device's tokens are its pieces, end to end.
 
     Context shard p of P holds chunk p; or, in a zig-zag, chunks p and 2P-1-p of 2P. The
@@ -49,15 +49,15 @@ class Pieces:
     ) -> Shaped[Array, "batch slots piece *rest"]:
         return x.reshape(len(x), self.per_device, x.shape[1] // self.per_device, *x.shape[2:])
 
-    def take(self, rows: Shaped[Array, "batch seq *rest"]) -> Shaped[Array, "batch own *rest"]:
-        """This device's part of whole rows."""
+    def take(self, x: Shaped[Array, "batch seq *rest"]) -> Shaped[Array, "batch own *rest"]:
+        """This device's part of whole sequences."""
         if not self.axes:
-            return rows
+            return x
         own = jnp.asarray(self._held)[lax.axis_index(self.axes)]
-        return lax.collapse(rows.reshape(len(rows), self.count, -1, *rows.shape[2:])[:, own], 1, 3)
+        return lax.collapse(x.reshape(len(x), self.count, -1, *x.shape[2:])[:, own], 1, 3)
 
     def gather(self, x: Shaped[Array, "batch own *rest"]) -> Shaped[Array, "batch seq *rest"]:
-        """Whole rows, in order."""
+        """Whole sequences, in order."""
         if not self.axes:
             return x
         pieces = lax.all_gather(self.split(x), self.axes, axis=1, tiled=True)
@@ -68,9 +68,9 @@ class Pieces:
     def with_halo(
         self, x: Shaped[Array, "batch own *rest"], size: int
     ) -> Shaped[Array, "batch slots halo_and_piece *rest"]:
-        """Each piece after the `size` rows before it, or as many as the last piece has.
+        """Each piece after the `size` tokens before it, or as many as the last piece has.
 
-        Before a row's start there are zeros.
+        Before a sequence's start there are zeros.
         """
         pieces = self.split(x)
         length = pieces.shape[2]

@@ -1,4 +1,4 @@
-"""Pools each complete group of tokens into one entry."""
+"""KV compression: pools each complete group of tokens into one entry."""
 
 from typing import Any, NamedTuple
 
@@ -9,12 +9,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax._compat import standard_promotion
 from moe_jax.kernels.chunks import MASKED, Span
 from moe_jax.kernels.common import ceil_div
-from moe_jax.layers.basic import Linear, RMSNorm
-from moe_jax.layers.compressed.config import CompressedAttentionConfig
-from moe_jax.layers.compressed.history import extend_history
-from moe_jax.sharding import Axes, Shard
+from moe_jax.layers.attention.kv_cache import extend_history
+from moe_jax.layers.layer import Init
+from moe_jax.layers.linear import Linear, RMSNorm
+from moe_jax.sharding import Context
 
 
 class CompressorCache(NamedTuple):
@@ -24,43 +25,40 @@ class CompressorCache(NamedTuple):
 
 
 class Compressor(nnx.Module):
-    """Groups start at a document's first token, and an entry belongs to its last token.
+    """Pools [batch, seq, d_model] tokens into [batch, seq // ratio, width] KV entries.
 
-    In a "sparse" layer entries overlap: each also pools the group before its own, through
-    the first half of twice as many channels.
+    Groups start at a document's first token, and an entry belongs to its last token. In a
+    "sparse" layer entries overlap: each also pools the group before its own, through the first
+    half of twice as many channels. `config` is a `CompressedAttentionConfig`, and the options
+    are `Layer`'s.
     """
 
     def __init__(
-        self,
-        d_model: int,
-        width: int,
-        config: CompressedAttentionConfig,
-        *,
-        norm_eps: float = 1e-6,
-        param_dtype: DTypeLike = jnp.float32,
-        axes: Axes | None = None,
-        rngs: nnx.Rngs,
+        self, d_model: int, width: int, config: Any, *, dtype: Any = None, **options: Any
     ) -> None:
-        self.config, self.width = config, width
+        self.config, self.width, self.dtype, init = config, width, dtype, Init(**options)
         self.groups = 2 if config.kind == "sparse" else 1
-        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
-        self.value = Linear(d_model, self.groups * width, **init)
-        self.gate = Linear(d_model, self.groups * width, **init)
+        self.value = Linear(d_model, self.groups * width, init)
+        self.gate = Linear(d_model, self.groups * width, init)
         self.phase_bias = nnx.Param(jnp.zeros((config.ratio, self.groups * width), jnp.float32))
-        self.norm = RMSNorm(width, eps=norm_eps, param_dtype=param_dtype)
+        self.norm = RMSNorm(width, init)
 
+    @standard_promotion()
     def __call__(
         self,
         x: Float[Array, "batch seq d_model"],
         position: Int[Array, "batch seq"],
         real: Bool[Array, "batch seq"],
         cache: CompressorCache | None = None,
+        ctx: Context | None = None,
     ) -> tuple[Float[Array, "batch entries width"], Span, CompressorCache | None]:
-        """Returns each row's entries in order, those that each token sees, and the cache.
+        """Returns each sequence's entries in order, those that each token sees, and the cache.
 
-        With a cache, a row's real tokens come first and continue its one document.
+        With a cache, a sequence's real tokens come first and continue its one document.
         """
-        ratio, (batch, length) = self.config.ratio, real.shape
+        ratio, (batch, length), x = self.config.ratio, real.shape, x.astype(self.dtype or x.dtype)
+        if ctx is not None and ctx.layout.shards.count > 1:
+            return *self._across_devices(x, ctx), None
         projected, (ended, seen) = self._project(x), self._count(position, real)
         if cache is None:
             entries = self._pool(projected, position, ended, length // ratio).astype(x.dtype)
@@ -75,13 +73,9 @@ class Compressor(nnx.Module):
         entries = cache.entries.at[jnp.arange(batch)[:, None], slots].set(pooled, mode="drop")
         return entries, Span(jnp.zeros_like(seen), seen), CompressorCache(entries, recent)
 
-    def on_shard(
-        self, x: Float[Array, "batch own d_model"], shard: Shard
-    ) -> tuple[Float[Array, "batch entries width"], Span]:
-        """All entries of the device's rows. It pools those that end among its own tokens."""
-        pieces, own, ratio = shard.layout.pieces, shard.documents, self.config.ratio
-        if pieces.count == 1:
-            return self(x, own.position, own.real)[:2]
+    def _across_devices(self, x: Array, ctx: Context) -> tuple[Array, Span]:
+        """A device pools the entries that end among its own tokens, and gathers the others."""
+        pieces, own, ratio = ctx.layout.shards, ctx.documents, self.config.ratio
         length = x.shape[1] // pieces.per_device
         is_aligned = not own.extent.packed and length % ratio == 0
         halo = self.groups * ratio - (ratio if is_aligned else 1)
@@ -92,7 +86,7 @@ class Compressor(nnx.Module):
         )
         entries = pieces.gather(pooled.reshape(len(x), -1, self.width).astype(x.dtype))
 
-        ended, seen = self._count(shard.rows.position, shard.rows.real)
+        ended, seen = self._count(ctx.sequences.position, ctx.sequences.real)
         if not is_aligned:
             entries = _close_gaps(entries, ended[:, length - 1 :: length], ended.shape[1] // ratio)
         return entries, Span(pieces.take(ended - seen), pieces.take(ended))
@@ -108,13 +102,13 @@ class Compressor(nnx.Module):
         return jnp.concatenate([self.value.in_float32(x), self.gate.in_float32(x)], axis=-1)
 
     def _count(self, position: Array, real: Array) -> tuple[Array, Array]:
-        """The entries that have ended by each token: in its row, and in its document."""
+        """The entries that have ended by each token: in its sequence, and in its document."""
         ratio = self.config.ratio
         ended = jnp.cumsum(real & (position % ratio == ratio - 1), axis=1, dtype=jnp.int32)
         return ended, jnp.where(real, (position + 1) // ratio, 0)
 
     def _pool(self, projected: Array, position: Array, ended: Array, count: int) -> Array:
-        """The first `count` entries of each row; zero past those that the row has."""
+        """The first `count` entries of each sequence; zero past those that it has."""
         ratio, (batch, length) = self.config.ratio, position.shape
         if not count:
             return jnp.zeros((batch, 0, self.width))

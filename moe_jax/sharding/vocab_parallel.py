@@ -1,4 +1,4 @@
-"""Tables whose rows, one per token id, are split over the tensor axes."""
+"""The embedding, the head and the cross-entropy, with the vocabulary split over tensor axes."""
 
 import math
 from functools import partial
@@ -44,8 +44,8 @@ class Vocabulary(NamedTuple):
 
     @jax.named_scope("vocabulary")
     def embed(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch own d_model"]:
-        """From whole rows of ids to the device's own tokens. Unknown ids give NaN."""
-        ids = self.layout.context_pieces.take(ids)
+        """From whole sequences of ids to the device's own tokens. Unknown ids give NaN."""
+        ids = self.layout.replace(tensor=()).shards.take(ids)
         rows = self.rows.at[ids - self._first].get(
             mode="fill", fill_value=0, wrap_negative_indices=False
         )
@@ -67,10 +67,10 @@ class Vocabulary(NamedTuple):
     def logprobs(
         self, hidden: Float[Array, "batch own d_model"], targets: Int[Array, "batch seq"]
     ) -> Float[Array, "batch own"]:
-        """Of the device's own tokens, given whole rows of targets."""
+        """Of the device's own tokens, given whole sequences of targets."""
         hidden, targets = (
             self.layout.gather_tokens(hidden),
-            self.layout.context_pieces.take(targets),
+            self.layout.replace(tensor=()).shards.take(targets),
         )
 
         def summarize(chunk: tuple[Array, Array]) -> Array:
@@ -89,11 +89,11 @@ class Vocabulary(NamedTuple):
         targets: Int[Array, "batch seq"],
         scored: Bool[Array, "batch own"],
     ) -> Float[Array, ""]:
-        """`logprobs(hidden, targets).sum(where=scored)`, with a product fewer where it can."""
+        """`logprobs(hidden, targets).sum(where=scored)`, with a matmul fewer where it can."""
         if self.layout.tensor or self.layout.invariant:
             return self.logprobs(hidden, targets).sum(where=scored)
         term = partial(_summed_logprobs, self[1:])
-        chunks, *labels = self._in_chunks(hidden, self.layout.pieces.take(targets), scored)
+        chunks, *labels = self._in_chunks(hidden, self.layout.shards.take(targets), scored)
         return sum_over_chunks(term, *vary_together((self.rows, chunks, labels)))
 
     def _in_chunks(self, *by_token: Array) -> list[Array]:
@@ -105,7 +105,7 @@ class Vocabulary(NamedTuple):
         return [x.reshape(-1, rows, *x.shape[1:]) for x in flat]
 
     def _logits(self, hidden: Array) -> Array:
-        if is_batch_invariant():  # A strict product would copy the transposed table.
+        if is_batch_invariant():  # A batch-invariant matmul would copy the transposed table.
             rows, table = hidden.reshape(-1, hidden.shape[-1]), self.rows.astype(hidden.dtype)
             logits = product("td,vd->tv", rows, table).reshape(*hidden.shape[:-1], -1)
         else:

@@ -1,33 +1,34 @@
-"""Multi-head latent attention (DeepSeek-V2, arXiv:2405.04434).
+"""Multi-head latent attention (MLA; DeepSeek-V2, arXiv:2405.04434).
 
 All heads' keys and values come from one narrow vector per token, so that vector is all that
-a cache keeps and all that context parallelism gathers.
+the KV cache keeps and all that context parallelism gathers.
 """
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from moe_jax.errors import require, require_integers, require_numbers
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.common import Implementation, check_implementation
 from moe_jax.kernels.products import product
-from moe_jax.layers.attention import CausalAttention, causal_pattern
-from moe_jax.layers.basic import Linear, RMSNorm, model_cut
-from moe_jax.layers.cache import CacheStep
+from moe_jax.layers.attention.kv_cache import KVCache, causal_pattern, causal_span, keys_so_far
+from moe_jax.layers.layer import Init, Layer, LayerConfig, model_split
+from moe_jax.layers.linear import Linear, RMSNorm
 from moe_jax.layers.rope import Rope
-from moe_jax.sharding import Axes, Cut, Shard
+from moe_jax.sharding import Context, Split
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LatentAttentionConfig:
+class LatentAttentionConfig(LayerConfig):
+    """MLA: `num_heads` heads whose keys and values come from `kv_rank` values per token."""
+
     kind: Literal["latent"] = "latent"
     num_heads: int
     kv_rank: int
@@ -54,71 +55,61 @@ class LatentAttentionConfig:
         if self.scale is not None:
             require_numbers(self, "scale")
 
+    def build(self, d_model: int, **options: Any) -> Layer:
+        return LatentAttention(d_model, self, **options)
 
-class LatentCache(NamedTuple):
-    length: Int[Array, " batch"]
-    latents: Float[Array, "batch capacity kv_rank_and_rope_dim"]
+    def flops(self, seen: np.ndarray) -> dict[str, float]:
+        width = self.head_dim + self.rope_dim + self.value_dim
+        return {"dense_attention": 2 * self.num_heads * width * seen.mean()}
+
+    def canonical(self) -> dict[str, Any]:
+        return super().canonical() | {"scale": self.logit_scale}
+
+    @property
+    def logit_scale(self) -> float:
+        return self.scale or (self.head_dim + self.rope_dim) ** -0.5
 
 
-class LatentAttention(CausalAttention):
-    def __init__(
-        self,
-        d_model: int,
-        config: LatentAttentionConfig,
-        *,
-        param_dtype: DTypeLike = jnp.float32,
-        axes: Axes | None = None,
-        implementation: Implementation | None = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        check_implementation(implementation)
-        self.d_model, self.config = d_model, config
-        self.axes, self.implementation = axes, implementation
-        init: dict[str, Any] = {"param_dtype": param_dtype, "axes": axes, "rngs": rngs}
-        heads = Cut("tensor", config.num_heads, "num_heads")
+class LatentAttention(Layer):
+    """Causal MLA over [..., seq, d_model], from a `LatentAttentionConfig`. Its stats are None."""
+
+    lora_target = "attention"
+
+    def create_weights(self, init: Init) -> None:
+        config, d_model = self.config, self.d_model
+        heads = Split("tensor", config.num_heads, "num_heads")
+        init = init._replace(norm_eps=config.latent_eps)
 
         def to_heads(d_in: int, width: int) -> Linear:
-            return Linear(d_in, config.num_heads * width, (Cut("fsdp", d_in), heads), **init)
+            return Linear(d_in, config.num_heads * width, init, (Split("fsdp", d_in), heads))
 
         if config.query_rank:
-            self.query_down = Linear(d_model, config.query_rank, bias=config.bias, **init)
-            self.query_norm = RMSNorm(
-                config.query_rank, eps=config.latent_eps, param_dtype=param_dtype
-            )
+            self.query_down = Linear(d_model, config.query_rank, init, bias=config.bias)
+            self.query_norm = RMSNorm(config.query_rank, init)
             self.query_up = to_heads(config.query_rank, config.head_dim + config.rope_dim)
         else:
             self.query = to_heads(d_model, config.head_dim + config.rope_dim)
-        self.kv_down = Linear(d_model, config.kv_rank + config.rope_dim, bias=config.bias, **init)
-        self.kv_norm = RMSNorm(config.kv_rank, eps=config.latent_eps, param_dtype=param_dtype)
+        self.kv_down = Linear(d_model, config.kv_rank + config.rope_dim, init, bias=config.bias)
+        self.kv_norm = RMSNorm(config.kv_rank, init)
         self.kv_up = to_heads(config.kv_rank, config.head_dim + config.value_dim)
-        width, cuts = config.num_heads * config.value_dim, (heads, model_cut(d_model))
-        self.output = Linear(width, d_model, cuts, bias=config.bias, **init)
+        width, splits = config.num_heads * config.value_dim, (heads, model_split(d_model))
+        self.output = Linear(width, d_model, init, splits, bias=config.bias)
 
-    def on_shard(self, x: Array, shard: Shard) -> tuple[Array, None, None]:
-        layout, gathered = shard.layout, shard.gathered_documents
-        x = shard.documents.zero_padding(x)
-        queries = self._queries(layout.gather_tokens(self._query_latent(x)), gathered.position)
-        latents = layout.pieces.gather(self._latents(x, shard.documents.position))
-        span = Span(gathered.start, gathered.start + gathered.position + gathered.real)
-        if is_batch_invariant():  # The two forms round differently, and decoding has only this one.
+    def forward(self, x: Array, ctx: Context, cache: KVCache | None) -> tuple[Array, None, Any]:
+        layout, gathered = ctx.layout, ctx.gathered
+        latent = layout.gather_tokens(self._query_latent(x))
+        queries = self._queries(latent, gathered.documents.position)
+        (latents,), span, cache = keys_so_far(ctx, cache, self._latents(x, ctx.documents.position))
+        span = causal_span(gathered) if layout.tensor else span
+        # The two forms round differently, so batch invariance takes the one of decoding.
+        if cache is not None or is_batch_invariant():
             heads = self._attend_to_latents(queries, latents, span)
         else:
-            heads = self._attend(queries, *self._expand(latents), span, causal_pattern(shard, None))
-        return self.output.reduce(lax.collapse(heads, 2), layout), None, None
+            heads = self._attend(queries, *self._expand(latents), span, causal_pattern(ctx, cache))
+        return self.output.reduce(lax.collapse(heads, 2), layout), None, cache
 
-    def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> LatentCache:
-        shape = batch, capacity, self.config.kv_rank + self.config.rope_dim
-        return LatentCache(jnp.zeros(batch, jnp.int32), jnp.zeros(shape, dtype))
-
-    def decode_on_shard(
-        self, x: Array, shard: Shard, cache: LatentCache
-    ) -> tuple[Array, LatentCache, None]:
-        x = shard.rows.zero_padding(x)
-        step = CacheStep(cache.length, shard.rows.real, cache.latents.shape[1])
-        latents = step.write(cache.latents, self._latents(x, step.position))
-        queries = self._queries(self._query_latent(x), step.position)
-        y = self.output(lax.collapse(self._attend_to_latents(queries, latents, step.span), 2))
-        return step.checked(y), LatentCache(step.next_length, latents), None
+    def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
+        return KVCache.empty(batch, capacity, dtype, (self.config.kv_rank + self.config.rope_dim,))
 
     def _expand(self, latents: Array) -> tuple[Array, Array]:
         """Each head's keys and values."""
@@ -162,14 +153,5 @@ class LatentAttention(CausalAttention):
     def _attend(
         self, queries: Array, keys: Array, values: Array, span: Span, causal: Causal | None = None
     ) -> Array:
-        config = self.config
-        scale = config.scale or (config.head_dim + config.rope_dim) ** -0.5
-        return dense_attention(
-            queries,
-            keys,
-            values,
-            span,
-            scale=scale,
-            causal=causal,
-            implementation=self.implementation,
-        )
+        options: Any = {"scale": self.config.logit_scale, "implementation": self.implementation}
+        return dense_attention(queries, keys, values, span, causal=causal, **options)

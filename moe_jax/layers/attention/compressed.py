@@ -1,0 +1,250 @@
+"""DeepSeek-V4's attention: a sliding window, beside compressed KV entries (CSA and HCA)."""
+
+import dataclasses
+from functools import partial
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from moe_jax.errors import require, require_choice, require_integers
+from moe_jax.invariance import without_invariance
+from moe_jax.kernels.indexer import Teacher
+from moe_jax.kernels.products import project_groups
+from moe_jax.kernels.sparse_attention import windowed_sparse_attention
+from moe_jax.kernels.tags import tag
+from moe_jax.layers.attention.compressor import Compressor, CompressorCache
+from moe_jax.layers.attention.indexer import Indexer, IndexerConfig, IndexerStats, judge, select
+from moe_jax.layers.attention.kv_cache import extend_history
+from moe_jax.layers.layer import Init, Layer, LayerConfig, model_split
+from moe_jax.layers.linear import Linear, RMSNorm, inverse_rms
+from moe_jax.layers.rope import Rope, Yarn
+from moe_jax.sharding import Context, Layout, Split
+
+Kind = Literal["window", "sparse", "heavy"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CompressedAttentionConfig(LayerConfig):
+    """DeepSeek-V4's attention, by default at V4-Flash's sizes. Its heads share one KV vector.
+
+    Every kind sees a window of tokens and a sink. "sparse" (CSA) adds the entries that an
+    indexer picks, each pooled from overlapping groups of `sparse_ratio` tokens. "heavy" (HCA)
+    adds all entries pooled from groups of `heavy_ratio`.
+    """
+
+    kind: Kind = "sparse"
+    num_heads: int = 64
+    head_dim: int = 512
+    rope_dim: int = 64
+    query_rank: int = 1024
+    output_groups: int = 8
+    output_rank: int = 1024
+    window: int = 128
+    sparse_ratio: int = 4
+    heavy_ratio: int = 128
+    indexer: IndexerConfig = IndexerConfig()  # noqa: RUF009
+    window_rope: Rope = Rope(10_000.0)  # noqa: RUF009
+    compressed_rope: Rope = Rope(160_000.0, Yarn(16.0, 65_536))  # noqa: RUF009
+    qk_norm: bool = True
+    """Whether the queries' latent and the KV vector have a learned norm."""
+    bias: bool = False
+    """Of the projections to the queries' latent, the queries and the KV vector."""
+    output_bias: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("kind", self.kind, get_args(Kind))
+        require_integers(self, "num_heads", "head_dim", "query_rank", "output_groups")
+        require_integers(self, "output_rank", "window", "sparse_ratio", "heavy_ratio", "rope_dim")
+        require(
+            self.num_heads % self.output_groups == 0,
+            f"output_groups ({self.output_groups}) must divide num_heads ({self.num_heads})",
+        )
+        require(
+            self.rope_dim % 2 == 0 and self.rope_dim <= self.head_dim,
+            f"rope_dim ({self.rope_dim}) must be even and at most head_dim ({self.head_dim})",
+        )
+        require(
+            self.kind != "sparse" or self.rope_dim <= self.indexer.head_dim,
+            f"rope_dim ({self.rope_dim}) exceeds indexer.head_dim ({self.indexer.head_dim})",
+        )
+
+    @property
+    def ratio(self) -> int:
+        """Tokens per entry."""
+        return self.sparse_ratio if self.kind == "sparse" else self.heavy_ratio
+
+    @property
+    def rope(self) -> Rope:
+        """The one table that serves queries, keys, entries and the indexer."""
+        return self.window_rope if self.kind == "window" else self.compressed_rope
+
+    def build(self, d_model: int, **options: Any) -> Layer:
+        return CompressedSparseAttention(d_model, self, **options)
+
+    def variant(self, kind: Any) -> LayerConfig:
+        return dataclasses.replace(self, kind=kind)
+
+    def for_mtp(self) -> LayerConfig:
+        return self.variant("window")
+
+    def flops(self, seen: np.ndarray) -> dict[str, float]:
+        entries, scoring = seen // self.ratio * (self.kind != "window"), 0.0
+        if self.num_choices:
+            scoring = 2 * self.indexer.num_heads * self.indexer.head_dim * entries.mean()
+            entries = np.minimum(entries, self.num_choices)
+        keys = (np.minimum(seen, self.window) + entries).mean()
+        return {"sparse_attention": 4 * self.num_heads * self.head_dim * keys, "indexer": scoring}
+
+    def canonical(self) -> dict[str, Any]:
+        settings = super().canonical()
+        del settings["indexer"]["loss"], settings["indexer"]["target"]
+        return settings
+
+    @property
+    def num_choices(self) -> int:
+        return self.indexer.top_k if self.kind == "sparse" else 0
+
+    def selectable(self, position: Any) -> Any:
+        return (position + 1) // self.ratio
+
+
+class CompressedCache(NamedTuple):
+    length: Int[Array, " batch"]
+    capacity: Int[Array, " batch"]
+    window: Float[Array, "batch window_less_one d"]
+    compressor: CompressorCache | None
+    indexer: CompressorCache | None
+
+
+class CompressedSparseAttention(Layer):
+    """DeepSeek-V4's attention over [..., seq, d_model], from a `CompressedAttentionConfig`.
+
+    Its stats are `IndexerStats`. Setting `measure_capture` adds `captured` to them, at the cost
+    of a dense pass over the entries.
+    """
+
+    lora_target = "attention"
+
+    def create_weights(self, init: Init) -> None:
+        config, d_model, rank = self.config, self.d_model, self.config.query_rank
+        width, groups = config.num_heads * config.head_dim, config.output_groups
+        by_group, model = Split("tensor", groups, "output_groups"), model_split(d_model)
+        self.measure_capture, self.norm_eps = False, init.norm_eps
+        self.query_down = Linear(d_model, rank, init, bias=config.bias)
+        self.query_up = Linear(rank, width, init, (Split("fsdp", rank), by_group), bias=config.bias)
+        self.kv = Linear(d_model, config.head_dim, init, bias=config.bias)
+        if config.qk_norm:
+            self.query_norm, self.kv_norm = RMSNorm(rank, init), RMSNorm(config.head_dim, init)
+        self.sink = init.in_float32.zeros((config.num_heads,), (by_group,), exact=True)
+        self.output_down = init.matrix(
+            (groups, width // groups, config.output_rank),
+            (by_group, Split("fsdp", width // groups), None),
+        )
+        self.output_up = Linear(
+            groups * config.output_rank, d_model, init, (by_group, model), bias=config.output_bias
+        )
+        if config.kind != "window":
+            self.compressor = Compressor(d_model, config.head_dim, config, **init._asdict())
+        if config.kind == "sparse":
+            self.indexer = Indexer(d_model, config, **init._asdict())
+
+    def forward(self, x: Array, ctx: Context, cache: Any) -> tuple[Array, IndexerStats, Any]:
+        """What all heads share is computed once, for a device's own tokens, and then gathered."""
+        if cache is not None:  # Windows and groups are runs of tokens, so padding moves behind.
+            order = jnp.argsort(~ctx.sequences.real, axis=1, stable=True)
+            x, sequences = _permute((x, ctx.sequences), order)
+            ctx = ctx.replace(sequences=sequences)
+        config, layout, own = self.config, ctx.layout, ctx.documents
+        latent, kv = self.query_down(x), self.kv(x)
+        if config.qk_norm:
+            latent, kv = self.query_norm(latent), self.kv_norm(kv)
+        kv, where = self._rotate(kv, own.position), (own.position, own.real)
+
+        entries: Any
+        entries = attended = chosen = pooling = indexing = None
+        if config.kind != "window":
+            entries, attended, pooling = self.compressor(x, *where, cache and cache.compressor, ctx)
+        if config.kind == "sparse":
+            index, visible, indexing = self.indexer(x, latent, *where, cache and cache.indexer, ctx)
+            attended, chosen = select(index, visible, config.num_choices, ctx, self.implementation)
+
+        gathered, shards = ctx.gathered.documents, ctx.gathered.layout.shards
+        if cache is None:
+            window = shards.with_halo(layout.gather_tokens(kv), config.window - 1)
+        else:
+            added = own.real.sum(1, dtype=jnp.int32)
+            window, history = extend_history(cache.window, kv, added)
+            window, length = window[:, None], cache.length + added
+            cache = CompressedCache(length, cache.capacity, history, pooling, indexing)
+        queries = self._queries(layout.gather_tokens(latent), gathered.position)
+        heads, log_mass = shards.map(
+            partial(self._attend, entries),
+            shards.split(queries),
+            window,
+            shards.split(gathered.position + gathered.real),
+            jax.tree.map(lambda a: shards.split(layout.gather_tokens(a)), attended),
+        )
+        y = self._project_output(heads, gathered.position, layout)
+
+        stats = IndexerStats.empty(own.real, config.indexer.loss)
+        if cache is not None:
+            y, chosen = _permute((y, chosen), jnp.argsort(order, axis=1))
+            y = jnp.where((cache.length > cache.capacity)[:, None, None], jnp.nan, y)
+        elif config.kind == "sparse" and (config.indexer.loss or self.measure_capture):
+            teacher = Teacher(layout.all_heads(queries), layout.all_heads(log_mass), entries)
+            found = stats, index, teacher, attended, visible, config.indexer, config.head_dim**-0.5
+            stats = without_invariance(
+                partial(judge, *found, self.measure_capture, self.implementation)
+            )
+        return y, dataclasses.replace(lax.psum(stats, layout.axes), choices=chosen), cache
+
+    def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> CompressedCache:
+        kind, sizes = self.config.kind, (batch, capacity, dtype)
+        return CompressedCache(
+            jnp.zeros(batch, jnp.int32),
+            jnp.full(batch, capacity, jnp.int32),
+            jnp.zeros((batch, self.config.window - 1, self.config.head_dim), dtype),
+            self.compressor.init_cache(*sizes) if kind != "window" else None,
+            self.indexer.compressor.init_cache(*sizes) if kind == "sparse" else None,
+        )
+
+    def _queries(self, latent: Array, position: Array) -> Array:
+        queries = self.query_up(latent).reshape(*position.shape, -1, self.config.head_dim)
+        # Scaled after the rotation, they pass through memory once less.
+        turned = self._rotate(queries.astype(jnp.float32), position)
+        return (turned * inverse_rms(queries, self.norm_eps)).astype(latent.dtype)
+
+    def _attend(
+        self, entries: Array | None, queries: Array, window_kv: Array, lengths: Array, attended: Any
+    ) -> tuple[Array, Array]:
+        return windowed_sparse_attention(
+            queries,
+            window_kv,
+            lengths,
+            self.sink[...],
+            entries,
+            attended,
+            window=self.config.window,
+            scale=self.config.head_dim**-0.5,
+            unique_indices=True,
+            implementation=self.implementation,
+        )
+
+    def _rotate(self, x: Array, position: Array) -> Array:
+        return self.config.rope.rotate_tail(x, position, self.config.rope_dim)
+
+    def _project_output(self, heads: Array, position: Array, layout: Layout) -> Array:
+        # Values carry their keys' rotation; turning back leaves only relative positions.
+        heads, down = self._rotate(heads, -position), self.output_down[...].astype(heads.dtype)
+        low_rank = project_groups(heads.reshape(*position.shape, len(down), -1), down)
+        low_rank = tag(low_rank.reshape(*position.shape, -1).astype(heads.dtype), "projections")
+        return self.output_up.reduce(low_rank, layout)
+
+
+def _permute(tree: Any, order: Int[Array, "batch seq"]) -> Any:
+    return jax.tree.map(lambda x: x[jnp.arange(len(x))[:, None], order], tree)

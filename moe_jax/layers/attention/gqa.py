@@ -1,0 +1,148 @@
+"""Causal grouped-query attention (GQA), which includes multi-head and multi-query attention."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from moe_jax.errors import require, require_choice, require_integers, require_numbers
+from moe_jax.kernels.attention import dense_attention
+from moe_jax.kernels.chunks import Span
+from moe_jax.layers.attention.kv_cache import KVCache, causal_pattern, keys_so_far
+from moe_jax.layers.layer import Init, Layer, LayerConfig, model_split
+from moe_jax.layers.linear import Linear, RMSNorm
+from moe_jax.layers.rope import Rope
+from moe_jax.sharding import Context, Layout, Split
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionConfig(LayerConfig):
+    """GQA: `num_heads` query heads share `num_kv_heads` key and value heads of `head_dim`."""
+
+    kind: Literal["grouped"] = "grouped"
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope = Rope()  # noqa: RUF009 (frozen)
+    window: int | None = None
+    """Tokens that a query sees, itself included; None is the whole document."""
+    scale: float | None = None
+    """Of the logits; None is `head_dim ** -0.5`."""
+    rope_dim: int | None = None
+    """The leading channels of a head that turn; None is all."""
+    qk_norm: bool | Literal["all_heads"] = False
+    """Whether queries and keys are normed: each head alone, or all of them together."""
+    clip: float | None = None
+    """Bounds queries, keys and values."""
+    bias: bool = False
+    """Of the query, key and value projections."""
+    output_bias: bool = False
+    sink: bool = False
+    """Whether each head has a learned logit that takes mass from the keys."""
+
+    def __post_init__(self) -> None:
+        require_integers(self, "num_heads", "num_kv_heads", "head_dim")
+        if self.rope_dim is not None:
+            require_integers(self, "rope_dim")
+        turning = self.rope_dim or self.head_dim
+        require(
+            turning % 2 == 0 and turning <= self.head_dim,
+            f"RoPE turns an even number of head_dim's {self.head_dim} channels, not {turning}",
+        )
+        require_choice("qk_norm", self.qk_norm, (False, True, "all_heads"))
+        require(
+            self.num_heads % self.num_kv_heads == 0,
+            f"num_kv_heads ({self.num_kv_heads}) must divide num_heads ({self.num_heads})",
+        )
+        if self.window is not None:
+            require_integers(self, "window")
+        require_numbers(
+            self, *(name for name in ("scale", "clip") if getattr(self, name) is not None)
+        )
+
+    def build(self, d_model: int, **options: Any) -> Layer:
+        return Attention(d_model, self, **options)
+
+    def variant(self, kind: str) -> LayerConfig:
+        return dataclasses.replace(self, window=None) if kind == "full" else super().variant(kind)
+
+    def flops(self, seen: np.ndarray) -> dict[str, float]:
+        keys = np.minimum(seen, self.window or len(seen)).mean()
+        return {"dense_attention": 4 * self.num_heads * self.head_dim * keys}
+
+    def canonical(self) -> dict[str, Any]:
+        scale, rope_dim = self.scale or self.head_dim**-0.5, self.rope_dim or self.head_dim
+        return super().canonical() | {"scale": scale, "rope_dim": rope_dim}
+
+
+class Attention(Layer):
+    """Causal GQA over [..., seq, d_model], from an `AttentionConfig`. Its stats are None."""
+
+    lora_target = "attention"
+
+    def create_weights(self, init: Init) -> None:
+        config, d_model, model = self.config, self.d_model, model_split(self.d_model)
+        width, kv_width = (n * config.head_dim for n in (config.num_heads, config.num_kv_heads))
+        heads = Split("tensor", config.num_heads, "num_heads")
+        kv_heads = Split("tensor", config.num_kv_heads)
+        self.query = Linear(d_model, width, init, (model, heads), bias=config.bias)
+        self.key = Linear(d_model, kv_width, init, (model, kv_heads), bias=config.bias)
+        self.value = Linear(d_model, kv_width, init, (model, kv_heads), bias=config.bias)
+        self.output = Linear(width, d_model, init, (heads, model), bias=config.output_bias)
+        if config.qk_norm:
+            widths = (width, kv_width) if config.qk_norm == "all_heads" else (config.head_dim,) * 2
+            self.query_norm, self.key_norm = (RMSNorm(width, init) for width in widths)
+        sink = init.in_float32.zeros
+        self.sink = sink((config.num_heads,), (heads,), exact=True) if config.sink else None
+
+    def forward(self, x: Array, ctx: Context, cache: KVCache | None) -> tuple[Array, None, Any]:
+        config, layout, gathered = self.config, ctx.layout, ctx.gathered
+        queries, *own = self._project(layout.gather_tokens(x), gathered.documents.position, layout)
+        own = [layout.own_key_heads(kv, config.num_heads, config.num_kv_heads) for kv in own]
+        (keys, values), (start, stop), cache = keys_so_far(gathered, cache, *own)
+        heads = dense_attention(
+            queries,
+            keys,
+            values,
+            Span(jnp.maximum(start, stop - config.window) if config.window else start, stop),
+            scale=config.scale or config.head_dim**-0.5,
+            sink=None if self.sink is None else self.sink[...],
+            causal=causal_pattern(ctx, cache, config.window),
+            origin=start,
+            implementation=self.implementation,
+        )
+        return self.output.reduce(lax.collapse(heads, 2), layout), None, cache
+
+    def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
+        heads = self.config.num_kv_heads, self.config.head_dim
+        return KVCache.empty(batch, capacity, dtype, heads, heads)
+
+    def _project(self, x: Array, position: Array, layout: Layout) -> tuple[Array, Array, Array]:
+        config = self.config
+        heads = (*x.shape[:2], -1, config.head_dim)
+        queries, keys, values = (f(x).reshape(heads) for f in (self.query, self.key, self.value))
+        if config.qk_norm == "all_heads":
+            queries = _norm_over_heads(self.query_norm, queries, layout)
+            keys = _norm_over_heads(self.key_norm, keys, layout)
+        elif config.qk_norm:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if config.clip:
+            queries, keys, values = (
+                a.clip(-config.clip, config.clip) for a in (queries, keys, values)
+            )
+        rotate, width = config.rope.rotate_halves, config.rope_dim or config.head_dim
+        return rotate(queries, position, width), rotate(keys, position, width), values
+
+
+def _norm_over_heads(norm: RMSNorm, x: Float[Array, "batch seq heads d"], layout: Layout) -> Array:
+    flat, gain = lax.collapse(x, 2), norm.gain[...]
+    if flat.shape[-1] == len(gain):
+        return norm(flat).reshape(x.shape)
+    squares = lax.psum(jnp.sum(flat.astype(jnp.float32) ** 2, -1, keepdims=True), layout.tensor)
+    own_gain = gain.reshape(-1, flat.shape[-1])[layout.tensor_index]
+    normed = flat * lax.rsqrt(squares / len(gain) + norm.eps) * own_gain
+    return normed.astype(x.dtype).reshape(x.shape)
