@@ -3,6 +3,7 @@ import dataclasses
 import functools
 import io
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -52,14 +53,14 @@ def forward(model, replay=None):
 
 
 def assert_equal(actual, expected):
-    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+    chex.assert_trees_all_equal(actual, expected)
 
 
 def test_decoding_records_what_a_forward_pass_chooses():
     selections, rollouts = recorded()
     logits, stats = forward(tiny_model(MIXED))
-    assert selections.experts.shape == (3, 29, 4, 2)
-    assert selections.entries.shape == (3, 29, 2, 3)
+    chex.assert_shape(selections.experts, (3, 29, 4, 2))
+    chex.assert_shape(selections.entries, (3, 29, 2, 3))
     assert_equal(stats.selections, selections)
     assert (selections.experts[rollouts.segment_ids == 0] == -1).all()
     counts = (selections.experts[..., None] == np.arange(4)).sum((0, 1, 3))
