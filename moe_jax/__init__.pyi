@@ -29,6 +29,12 @@ from .layers.lora import LoRAConfig as LoRAConfig
 from .layers.lora import add_lora as add_lora
 from .layers.moe import Experts as Experts
 from .layers.moe import MoE as MoE
+from .layers.recurrent import KDA as KDA
+from .layers.recurrent import GatedDeltaNet as GatedDeltaNet
+from .layers.recurrent import GatedDeltaNetConfig as GatedDeltaNetConfig
+from .layers.recurrent import KDAConfig as KDAConfig
+from .layers.recurrent import Mamba2 as Mamba2
+from .layers.recurrent import Mamba2Config as Mamba2Config
 from .layers.residual import HyperConfig as HyperConfig
 from .layers.residual import HyperConnection as HyperConnection
 from .layers.residual import HyperHead as HyperHead
