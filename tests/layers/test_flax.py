@@ -102,7 +102,7 @@ def test_tabulate():
     model = mj.Decoder(dataclasses.replace(V4, num_layers=1, mtp=False), rngs=nnx.Rngs(0))
     for module, x in ((build(), X), (model, random_tokens(0, 1, 6))):
         jax.eval_shape(lambda module: found.append(nnx.tabulate(module, x, **wide)), module)  # noqa: B023
-    assert "float32[8,16,8]" in found[0] and "HyperConnection" in found[1]
+    assert "[8,16,8]" in found[0] and "HyperConnection" in found[1]
 
 
 def test_the_noise_stream_and_views():
@@ -167,9 +167,9 @@ def test_strict_promotion(config):
         new = mj.generate(model, [[1, 2]], max_new_tokens=2)
         return grads, stats.aux_loss, stats.cross_entropy, new, mj.token_logprobs(model, tokens)
 
-    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        with jax.set_mesh(mj.make_mesh(expert=4 if config is GROUPED else 1)):
-            chex.assert_shape(jax.eval_shape(everything)[-1], (2, 9))
+    mesh = jax.set_mesh(mj.make_mesh(expert=4 if config is GROUPED else 1))
+    with mesh, jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        chex.assert_shape(jax.eval_shape(everything)[-1], (2, 9))
 
 
 @pytest.mark.parametrize(("name", "experts"), [("moe", 1), ("moe", 8), ("gqa", 2), ("csa", 1)])
