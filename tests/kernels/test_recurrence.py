@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from moe_jax.sharding.pieces import Pieces
 
 from moe_jax.errors import InputError
 from moe_jax.kernels.recurrence import (
@@ -16,6 +15,7 @@ from moe_jax.kernels.recurrence import (
     recurrence_in_pieces,
     short_convolution,
 )
+from moe_jax.sharding.context_parallel import SequenceShards
 from tests.helpers import assert_close, normal, temporaries, value_and_grads
 
 KINDS = {"gated_deltanet": (False, True), "kda": (True, True), "mamba2": (False, False)}
@@ -105,7 +105,10 @@ def test_a_state_continues_a_sequence_in_bfloat16():
 )
 def test_pieces_pass_only_states(kind, zigzag):
     mesh = jax.make_mesh((3,), ("context",), (jax.sharding.AxisType.Auto,))
-    pieces, spec = Pieces((("context", 3),), ("context",), (), zigzag), jax.P(None, "context")
+    pieces, spec = (
+        SequenceShards((("context", 3),), ("context",), (), zigzag),
+        jax.P(None, "context"),
+    )
     tokens, options = operands(kind, 24), masks(24, seed=1)
 
     @partial(jax.shard_map, mesh=mesh, in_specs=spec, out_specs=spec)
