@@ -11,7 +11,6 @@ from moe_jax.errors import InputError
 from moe_jax.hf.families import FAMILIES, family_of, model_type_of
 from moe_jax.hf.families.common import Settings, shared_width, write_decoder
 from moe_jax.hf.multimodal import WHOLE
-from moe_jax.layers.attention.compressed import CompressedAttentionConfig
 from moe_jax.models.config import LayerSpec, ModelConfig
 from moe_jax.routing import RouterConfig
 from moe_jax.routing.selectors import SELECTORS
@@ -20,6 +19,7 @@ TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 PER_LAYER = (
     *("attention", "attention_prefix", "attention_cycle", "full_layers", "router", "hash_layers"),
     *("dense_layers", "d_dense", "d_expert", "d_shared", "shared_experts", "mtp_loss"),
+    *("full_attention", "recurrent", "layers_without_ffn"),
 )
 DRAFT_KEYS = ("num_nextn_predict_layers", "dspark_")
 POSITIONS = "max_position_embeddings"
@@ -97,20 +97,11 @@ def _facts(config: ModelConfig) -> dict[tuple[Any, ...], Any]:
 
 
 def _layer(config: ModelConfig, spec: LayerSpec) -> dict[str, Any]:
-    attention = dataclasses.asdict(spec.attention)
-    if isinstance(spec.attention, CompressedAttentionConfig):
-        del attention["indexer"]["loss"], attention["indexer"]["target"]
-    elif spec.attention.kind == "latent":
-        attention["scale"] = (
-            attention["scale"] or (attention["head_dim"] + attention["rope_dim"]) ** -0.5
-        )
-    else:
-        attention["scale"] = attention["scale"] or attention["head_dim"] ** -0.5
-        attention["rope_dim"] = attention["rope_dim"] or attention["head_dim"]
+    facts = {"attention": spec.attention.canonical()}
+    facts["d_dense"] = config.d_dense if config.has_mlp(spec) else None
     if spec.router is None:
-        return {"attention": attention, "d_dense": config.d_dense}
-    return {
-        "attention": attention,
+        return facts
+    return facts | {
         "router": _router(spec.router),
         "d_expert": config.d_expert,
         "shared_experts * d_shared": shared_width(config),

@@ -1,12 +1,33 @@
 """A decoder's architecture."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from moe_jax.errors import require, require_integers, require_numbers
+import jax
+from jaxtyping import Array
+
+from moe_jax.errors import require, require_choice, require_integers, require_numbers
+from moe_jax.kernels.grouped_matmul import SwiGLU
 from moe_jax.layers.attention import AnyAttention
+from moe_jax.layers.attention.gqa import AttentionConfig
+from moe_jax.layers.layer import LayerConfig
+from moe_jax.layers.norms import NORMS
 from moe_jax.layers.residual import HyperConfig
 from moe_jax.routing import RouterConfig
+
+
+def squared_relu(x: Array) -> Array:
+    return jax.nn.relu(x) ** 2
+
+
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu, "relu2": squared_relu}
+
+
+@dataclasses.dataclass(frozen=True)
+class NoAttention(LayerConfig):
+    """Of a layer that is only experts or an MLP."""
+
+    kind: Literal["none"] = "none"
 
 
 class LayerSpec(NamedTuple):
@@ -14,7 +35,8 @@ class LayerSpec(NamedTuple):
 
     attention: Any
     router: RouterConfig | None
-    """None in a dense layer."""
+    """None in a dense layer, and in one without a feed-forward part."""
+    has_ffn: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,14 +53,22 @@ class ModelConfig:
     attention: AnyAttention
     full_layers: tuple[int, ...] = ()
     """Layers of grouped-query attention that see past its `window`."""
+    full_attention: AttentionConfig | None = None
+    """The attention of `full_layers`, if it differs in more than the window."""
+    recurrent: LayerConfig | None = None
+    """The other kind of layer in a hybrid model, which takes the place of attention."""
     attention_prefix: tuple[str, ...] = ()
-    """The kinds of attention in the first layers: `attention.kind`, or one of its variants."""
+    """The kinds of attention in the first layers: `attention.kind` or one of its variants,
+    `recurrent.kind`, or "none".
+    """
     attention_cycle: tuple[str, ...] = ()
     """Those of the other layers, repeated. Empty: all are of `attention.kind`."""
 
     router: RouterConfig | None = None
     """None makes every layer dense."""
     d_expert: int | None = None
+    d_latent: int | None = None
+    """The routed experts work in a space of this width, between two projections."""
     shared_experts: int = 0
     d_shared: int | None = None
     shared_gate: bool = False
@@ -48,7 +78,14 @@ class ModelConfig:
     dense_layers: tuple[int, ...] = ()
     """Layers with an MLP of width `d_dense` in place of experts."""
     d_dense: int | None = None
+    layers_without_ffn: tuple[int, ...] = ()
+    """Layers with neither experts nor an MLP."""
+    gated: bool = True
+    """Whether experts and MLPs have a gate matrix beside `up`."""
+    activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
     swiglu_limit: float | None = None
+    swiglu_limit_routed_only: bool = False
+    """Whether shared experts and dense MLPs go without that limit."""
     swiglu_alpha: float = 1.0
     swiglu_offset: float = 0.0
 
@@ -57,6 +94,8 @@ class ModelConfig:
     """Whether there is a block that predicts the token after the next."""
     mtp_loss: float = 0.3
 
+    norm: Literal["rms", "zero_centered", "layer"] = "rms"
+    """Before each sublayer and the head: RMSNorm, one that scales by 1 + gain, or LayerNorm."""
     norm_eps: float = 1e-6
     tie_embeddings: bool = False
     embedding_scale: float = 1.0
@@ -64,7 +103,8 @@ class ModelConfig:
     logit_scale: float = 1.0
 
     def __post_init__(self) -> None:
-        for name in ("attention_prefix", "attention_cycle", "dense_layers", "full_layers"):
+        layer_lists = "dense_layers", "full_layers", "layers_without_ffn"
+        for name in ("attention_prefix", "attention_cycle", *layer_lists):
             object.__setattr__(self, name, tuple(getattr(self, name)))  # Lists cannot be hashed.
         require_integers(self, "vocab_size", "d_model", "num_layers")
         if self.router is not None:
@@ -75,9 +115,14 @@ class ModelConfig:
         require_numbers(self, "mtp_loss", "swiglu_offset", zero=True)
         if self.swiglu_limit is not None:
             require_numbers(self, "swiglu_limit")
-        if self.dense_layers or self.router is None:
-            require_integers(self, "d_dense")
-        for name in ("dense_layers", "full_layers"):
+        require_choice("norm", self.norm, NORMS)
+        require_choice("activation", self.activation, ACTIVATIONS)
+        require(
+            self._is_swiglu
+            or SwiGLU(self.swiglu_limit, self.swiglu_alpha, self.swiglu_offset) == SwiGLU(),
+            "swiglu_limit, swiglu_alpha and swiglu_offset need gated=True and activation='silu'",
+        )
+        for name in layer_lists:
             require(
                 all(0 <= layer < self.num_layers for layer in getattr(self, name)),
                 f"{name} {getattr(self, name)} must lie in [0, {self.num_layers})",
@@ -86,7 +131,28 @@ class ModelConfig:
             not self.hash_layers or not self.router or self.router.width == self.router.top_k,
             "hash_layers need a router that gives each token top_k experts",
         )
-        self.layer_specs()  # Each layer's own configs check themselves.
+        for layer, spec in enumerate(self.layer_specs()):  # Their own configs check themselves.
+            require(
+                spec.has_ffn or spec.attention != NoAttention(),
+                f"layer {layer} is empty: its attention is 'none', and it is in layers_without_ffn",
+            )
+            if self.has_mlp(spec):
+                require_integers(self, "d_dense")
+
+    def activation_function(self, *, routed: bool) -> Any:
+        """Of the routed experts, or else of shared experts and dense MLPs."""
+        if not self._is_swiglu:
+            return ACTIVATIONS[self.activation]
+        limit = self.swiglu_limit if routed or not self.swiglu_limit_routed_only else None
+        return SwiGLU(limit, self.swiglu_alpha, self.swiglu_offset)
+
+    @property
+    def _is_swiglu(self) -> bool:
+        return self.gated and self.activation == "silu"
+
+    def has_mlp(self, spec: LayerSpec) -> bool:
+        """Whether that layer has a dense MLP of width `d_dense`."""
+        return spec.has_ffn and spec.router is None
 
     @property
     def trains_mtp(self) -> bool:
@@ -96,7 +162,11 @@ class ModelConfig:
         cycle = self.attention_cycle or (self.attention.kind,)
         kinds = (*self.attention_prefix, *cycle * self.num_layers)
         return tuple(
-            LayerSpec(self._attention_of(layer, kinds[layer]), self._router_of(layer))
+            LayerSpec(
+                self._attention_of(layer, kinds[layer]),
+                self._router_of(layer),
+                layer not in self.layers_without_ffn,
+            )
             for layer in range(self.num_layers)
         )
 
@@ -104,13 +174,18 @@ class ModelConfig:
         return LayerSpec(self.attention.for_mtp(), self.router)
 
     def _attention_of(self, layer: int, kind: str) -> Any:
+        for other in (NoAttention(), self.recurrent):
+            if other and other.kind == kind:
+                return other
+        if self.full_attention and layer in self.full_layers:
+            return self.full_attention
         config: Any = (
             self.attention if kind == self.attention.kind else self.attention.variant(kind)
         )
         return config.variant("full") if layer in self.full_layers else config
 
     def _router_of(self, layer: int) -> RouterConfig | None:
-        if self.router is None or layer in self.dense_layers:
+        if self.router is None or layer in self.dense_layers + self.layers_without_ffn:
             return None
         if layer < self.hash_layers:
             return dataclasses.replace(self.router, select="hash", bias_update=None)

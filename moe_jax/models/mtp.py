@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from moe_jax.invariance import stage
 from moe_jax.layers.layer import Init
 from moe_jax.layers.linear import Linear, RMSNorm
+from moe_jax.layers.norms import NORMS
 from moe_jax.layers.residual import HyperHead
 from moe_jax.models.block import Block, LayerStats
 from moe_jax.models.config import ModelConfig
@@ -21,7 +22,7 @@ class Readout(nnx.Module):
     def __init__(self, config: ModelConfig, init: Init) -> None:
         hyper = config.hyper_connections
         self.collapse = HyperHead(config.d_model, hyper, **init._asdict()) if hyper else None
-        self.norm = RMSNorm(config.d_model, init)
+        self.norm = NORMS[config.norm](config.d_model, init)
 
     def __call__(self, residual: Array, layout: Layout) -> Float[Array, "batch seq d_model"]:
         norm, collapse = gather_weights((self.norm, self.collapse), layout)

@@ -119,7 +119,7 @@ class Stack(nnx.Module):
     def init_cache(self, *sizes: Any) -> list[Any]:
         caches = []
         for block, layers in self.blocks():
-            cache = block.attention.init_cache(*sizes)
+            cache = block.init_cache(*sizes)
             repeats = (len(layers),) if isinstance(layers, range) else ()
             caches.append(jax.tree.map(partial(lax.broadcast, sizes=repeats), cache))
         return caches

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +16,7 @@ from moe_jax.kernels.chunks import Span
 from moe_jax.layers.attention.kv_cache import KVCache, causal_pattern, keys_so_far
 from moe_jax.layers.layer import Init, Layer, LayerConfig, model_split
 from moe_jax.layers.linear import Linear, RMSNorm
+from moe_jax.layers.norms import ZeroCenteredRMSNorm, rms_normalize
 from moe_jax.layers.rope import Rope
 from moe_jax.sharding import Context, Layout, Split
 
@@ -27,15 +29,25 @@ class AttentionConfig(LayerConfig):
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    rope: Rope = Rope()  # noqa: RUF009 (frozen)
+    value_dim: int | None = None
+    """Of a value head; None is `head_dim`."""
+    rope: Rope | None = Rope()  # noqa: RUF009 (frozen)
+    """None gives no position embedding (NoPE)."""
+    rope_pairs: Literal["halves", "adjacent"] = "halves"
+    """Which channels turn together. With "adjacent", `rope_dim` counts from a head's end."""
     window: int | None = None
     """Tokens that a query sees, itself included; None is the whole document."""
     scale: float | None = None
     """Of the logits; None is `head_dim ** -0.5`."""
     rope_dim: int | None = None
     """The leading channels of a head that turn; None is all."""
-    qk_norm: bool | Literal["all_heads"] = False
-    """Whether queries and keys are normed: each head alone, or all of them together."""
+    qk_norm: bool | Literal["all_heads", "zero_centered"] = False
+    """Whether queries and keys are normed: by head, all heads together, or by head and 1 + gain."""
+    value_norm: bool = False
+    """Whether each value head is normed, without a gain."""
+    value_scale: float = 1.0
+    keys_as_values: bool = False
+    """Whether the values are the keys before their norm and RoPE, with no matrix of their own."""
     clip: float | None = None
     """Bounds queries, keys and values."""
     bias: bool = False
@@ -43,26 +55,36 @@ class AttentionConfig(LayerConfig):
     output_bias: bool = False
     sink: bool = False
     """Whether each head has a learned logit that takes mass from the keys."""
+    output_gate: bool = False
+    """Gated attention: a sigmoid of the input scales each channel of the heads' output."""
 
     def __post_init__(self) -> None:
         require_integers(self, "num_heads", "num_kv_heads", "head_dim")
-        if self.rope_dim is not None:
-            require_integers(self, "rope_dim")
+        optional = "value_dim", "rope_dim", "window"
+        require_integers(self, *(name for name in optional if getattr(self, name) is not None))
         turning = self.rope_dim or self.head_dim
         require(
-            turning % 2 == 0 and turning <= self.head_dim,
+            self.rope is None or (turning % 2 == 0 and turning <= self.head_dim),
             f"RoPE turns an even number of head_dim's {self.head_dim} channels, not {turning}",
         )
-        require_choice("qk_norm", self.qk_norm, (False, True, "all_heads"))
+        require_choice("qk_norm", self.qk_norm, (False, True, "all_heads", "zero_centered"))
+        require_choice("rope_pairs", self.rope_pairs, ("halves", "adjacent"))
+        require(
+            not self.keys_as_values or self.value_width == self.head_dim,
+            f"with keys_as_values, value_dim ({self.value_dim}) is head_dim ({self.head_dim})",
+        )
         require(
             self.num_heads % self.num_kv_heads == 0,
             f"num_kv_heads ({self.num_kv_heads}) must divide num_heads ({self.num_heads})",
         )
-        if self.window is not None:
-            require_integers(self, "window")
+        require_numbers(self, "value_scale")
         require_numbers(
             self, *(name for name in ("scale", "clip") if getattr(self, name) is not None)
         )
+
+    @property
+    def value_width(self) -> int:
+        return self.value_dim or self.head_dim
 
     def build(self, d_model: int, **options: Any) -> Layer:
         return Attention(d_model, self, **options)
@@ -72,11 +94,14 @@ class AttentionConfig(LayerConfig):
 
     def flops(self, seen: np.ndarray) -> dict[str, float]:
         keys = np.minimum(seen, self.window or len(seen)).mean()
-        return {"dense_attention": 4 * self.num_heads * self.head_dim * keys}
+        return {"dense_attention": 2 * self.num_heads * (self.head_dim + self.value_width) * keys}
 
     def canonical(self) -> dict[str, Any]:
-        scale, rope_dim = self.scale or self.head_dim**-0.5, self.rope_dim or self.head_dim
-        return super().canonical() | {"scale": scale, "rope_dim": rope_dim}
+        return super().canonical() | {
+            "scale": self.scale or self.head_dim**-0.5,
+            "rope_dim": self.rope_dim or self.head_dim,
+            "value_dim": self.value_width,
+        }
 
 
 class Attention(Layer):
@@ -91,17 +116,24 @@ class Attention(Layer):
         kv_heads = Split("tensor", config.num_kv_heads)
         self.query = Linear(d_model, width, init, (model, heads), bias=config.bias)
         self.key = Linear(d_model, kv_width, init, (model, kv_heads), bias=config.bias)
-        self.value = Linear(d_model, kv_width, init, (model, kv_heads), bias=config.bias)
-        self.output = Linear(width, d_model, init, (heads, model), bias=config.output_bias)
+        mixed, values = (n * config.value_width for n in (config.num_heads, config.num_kv_heads))
+        if not config.keys_as_values:
+            self.value = Linear(d_model, values, init, (model, kv_heads), bias=config.bias)
+        self.output = Linear(mixed, d_model, init, (heads, model), bias=config.output_bias)
+        if config.output_gate:
+            self.gate = Linear(d_model, mixed, init, (model, heads), bias=config.bias)
         if config.qk_norm:
             widths = (width, kv_width) if config.qk_norm == "all_heads" else (config.head_dim,) * 2
-            self.query_norm, self.key_norm = (RMSNorm(width, init) for width in widths)
+            norm = ZeroCenteredRMSNorm if config.qk_norm == "zero_centered" else RMSNorm
+            self.query_norm, self.key_norm = (norm(width, init) for width in widths)
+        self.norm_eps = init.norm_eps
         sink = init.in_float32.zeros
         self.sink = sink((config.num_heads,), (heads,), exact=True) if config.sink else None
 
     def forward(self, x: Array, ctx: Context, cache: KVCache | None) -> tuple[Array, None, Any]:
         config, layout, gathered = self.config, ctx.layout, ctx.gathered
-        queries, *own = self._project(layout.gather_tokens(x), gathered.documents.position, layout)
+        x = layout.gather_tokens(x)
+        queries, *own = self._project(x, gathered.documents.position, layout)
         own = [layout.own_key_heads(kv, config.num_heads, config.num_kv_heads) for kv in own]
         (keys, values), (start, stop), cache = keys_so_far(gathered, cache, *own)
         heads = dense_attention(
@@ -115,16 +147,25 @@ class Attention(Layer):
             origin=start,
             implementation=self.implementation,
         )
-        return self.output.reduce(lax.collapse(heads, 2), layout), None, cache
+        mixed = lax.collapse(heads, 2)
+        if config.output_gate:
+            mixed = (mixed * jax.nn.sigmoid(self.gate.in_float32(x))).astype(x.dtype)
+        return self.output.reduce(mixed, layout), None, cache
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
-        heads = self.config.num_kv_heads, self.config.head_dim
-        return KVCache.empty(batch, capacity, dtype, heads, heads)
+        config, heads = self.config, self.config.num_kv_heads
+        shapes = (heads, config.head_dim), (heads, config.value_width)
+        return KVCache.empty(batch, capacity, dtype, *shapes)
 
     def _project(self, x: Array, position: Array, layout: Layout) -> tuple[Array, Array, Array]:
         config = self.config
         heads = (*x.shape[:2], -1, config.head_dim)
-        queries, keys, values = (f(x).reshape(heads) for f in (self.query, self.key, self.value))
+        queries, keys = self.query(x).reshape(heads), self.key(x).reshape(heads)
+        values = keys if config.keys_as_values else self.value(x).reshape(*keys.shape[:3], -1)
+        if config.value_norm:
+            values = rms_normalize(values, self.norm_eps).astype(x.dtype)
+        if config.value_scale != 1:
+            values = (values.astype(jnp.float32) * config.value_scale).astype(x.dtype)
         if config.qk_norm == "all_heads":
             queries = _norm_over_heads(self.query_norm, queries, layout)
             keys = _norm_over_heads(self.key_norm, keys, layout)
@@ -134,7 +175,10 @@ class Attention(Layer):
             queries, keys, values = (
                 a.clip(-config.clip, config.clip) for a in (queries, keys, values)
             )
-        rotate, width = config.rope.rotate_halves, config.rope_dim or config.head_dim
+        if (rope := config.rope) is None:
+            return queries, keys, values
+        rotate = rope.rotate_halves if config.rope_pairs == "halves" else rope.rotate_tail
+        width = config.rope_dim or config.head_dim
         return rotate(queries, position, width), rotate(keys, position, width), values
 
 
