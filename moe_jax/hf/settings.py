@@ -14,7 +14,7 @@ from moe_jax.hf.training import with_training_settings
 from moe_jax.models.config import ModelConfig
 
 COUNTS = (
-    *("num_hidden_layers", "num_nextn_predict_layers"),
+    *("num_hidden_layers", "num_layers", "num_nextn_predict_layers"),
     *("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
 )
 LARGEST_COUNT = 2**16

@@ -56,13 +56,16 @@ class Rope:
     llama3: Llama3Scaling | None = None
     linear: float = 1.0
     """Slows every channel by this factor."""
+    share: float = 1.0
+    """Only this share of the pairs, the fastest, turns (p-RoPE; arXiv:2410.06205)."""
 
     def __post_init__(self) -> None:
-        require_numbers(self, "theta", "linear")
+        require_numbers(self, "theta", "linear", "share")
 
     def frequencies(self, width: int) -> np.ndarray:
         pairs = np.arange(width // 2)
         frequencies = float(self.theta) ** (-2 * pairs / width) / self.linear
+        frequencies[int(self.share * width // 2) :] = 0
         if (llama3 := self.llama3) is not None:
             turns = llama3.original_length * frequencies / (2 * math.pi)
             kept = np.clip((turns - llama3.low) / (llama3.high - llama3.low or 1e-9), 0, 1)

@@ -97,13 +97,14 @@ class Block(nnx.Module):
             self.config.d_model, implementation=self.implementation, **init._asdict()
         )
 
+    def _mlp(self, init: Init) -> MLP:
+        config, activation = self.config, self.config.activation_function(routed=False)
+        return MLP(config.d_model, config.d_dense or 0, activation, **self._ffn_options(init))
+
     def _ffn(self, spec: LayerSpec, init: Init) -> Any:
-        config, router, options = self.config, spec.router, init._asdict()
-        del options["norm_eps"]
-        options |= {"gated": config.gated, "implementation": self.implementation}
-        dense_activation = config.activation_function(routed=False)
+        config, router, options = self.config, spec.router, self._ffn_options(init)
         if router is None:
-            return MLP(config.d_model, config.d_dense or 0, dense_activation, **options)
+            return self._mlp(init)
         if router.reads_token_ids:
             options["hash_table"] = default_hash_table(config.vocab_size, router)
         moe = MoE(
@@ -119,8 +120,12 @@ class Block(nnx.Module):
             **options,
         )
         if moe.shared is not None:
-            moe.shared.activation = dense_activation
+            moe.shared.activation = config.activation_function(routed=False)
         return moe
+
+    def _ffn_options(self, init: Init) -> dict[str, Any]:
+        options = {name: value for name, value in init._asdict().items() if name != "norm_eps"}
+        return options | {"gated": self.config.gated, "implementation": self.implementation}
 
 
 def for_attention(ctx: Context) -> Context:

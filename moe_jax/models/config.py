@@ -89,6 +89,8 @@ class ModelConfig:
     swiglu_alpha: float = 1.0
     swiglu_offset: float = 0.0
 
+    block: Literal["pre_norm", "sandwich", "shortcut"] = "pre_norm"
+    """How a layer is wired: as usual, as in Gemma 4, or as in LongCat-Flash."""
     hyper_connections: HyperConfig | None = None
     mtp: bool = False
     """Whether there is a block that predicts the token after the next."""
@@ -101,6 +103,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    """The logits become `softcap * tanh(logits / softcap)`."""
 
     def __post_init__(self) -> None:
         layer_lists = "dense_layers", "full_layers", "layers_without_ffn"
@@ -113,8 +117,18 @@ class ModelConfig:
         require_numbers(self, "norm_eps", "embedding_scale", "residual_scale", "logit_scale")
         require_numbers(self, "swiglu_alpha")
         require_numbers(self, "mtp_loss", "swiglu_offset", zero=True)
-        if self.swiglu_limit is not None:
-            require_numbers(self, "swiglu_limit")
+        limits = "swiglu_limit", "logit_softcap"
+        require_numbers(self, *(name for name in limits if getattr(self, name) is not None))
+        require_choice("block", self.block, ("pre_norm", "sandwich", "shortcut"))
+        has_half_layers = (
+            "none" in self.attention_prefix + self.attention_cycle or self.layers_without_ffn
+        )
+        require(
+            self.block == "pre_norm"
+            or not (self.hyper_connections or self.residual_scale != 1 or has_half_layers),
+            f"block={self.block!r} takes no hyper_connections, no residual_scale, "
+            "and no layer without attention or ffn",
+        )
         require_choice("norm", self.norm, NORMS)
         require_choice("activation", self.activation, ACTIVATIONS)
         require(
@@ -152,7 +166,11 @@ class ModelConfig:
 
     def has_mlp(self, spec: LayerSpec) -> bool:
         """Whether that layer has a dense MLP of width `d_dense`."""
-        return spec.has_ffn and spec.router is None
+        return spec.has_ffn and (spec.router is None or self.block != "pre_norm")
+
+    @property
+    def attentions_per_layer(self) -> int:
+        return 2 if self.block == "shortcut" else 1
 
     @property
     def trains_mtp(self) -> bool:

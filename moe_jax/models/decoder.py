@@ -21,6 +21,7 @@ from moe_jax.layers.layer import Init, Initializer
 from moe_jax.layers.lora import RowAdapter
 from moe_jax.layers.router import NoiseSource
 from moe_jax.models.block import Block, LayerStats
+from moe_jax.models.blocks import make_block
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.mtp import MultiTokenPredictor, Readout
 from moe_jax.models.remat import Remat
@@ -69,7 +70,7 @@ class Decoder(ShardedModule, NoiseSource):
         init = Init(rngs, param_dtype, kernel_init, axes, config.norm_eps)
 
         def block(spec: Any, key: Array) -> Block:
-            return Block(config, spec, init._replace(rngs=nnx.Rngs(key)), implementation)
+            return make_block(config, spec, init._replace(rngs=nnx.Rngs(key)), implementation)
 
         self.embedding = init.table(config.vocab_size, config.d_model)
         self.layers = Stack(config.layer_specs(), block, remat, init.rngs.params())
@@ -213,6 +214,7 @@ class Decoder(ShardedModule, NoiseSource):
     ) -> Vocabulary:
         table, adapter = gather_weights((table, adapter), layout)
         own = Vocabulary.of(table[...], self.config.vocab_size, layout, self.config.logit_scale)
+        own = own._replace(softcap=self.config.logit_softcap)
         if adapter is None:
             return own
         return own._replace(rows=adapter.added_to(own.rows, layout.tensor_index * len(own.rows)))

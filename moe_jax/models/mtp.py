@@ -11,7 +11,8 @@ from moe_jax.layers.layer import Init
 from moe_jax.layers.linear import Linear, RMSNorm
 from moe_jax.layers.norms import NORMS
 from moe_jax.layers.residual import HyperHead
-from moe_jax.models.block import Block, LayerStats
+from moe_jax.models.block import LayerStats
+from moe_jax.models.blocks import make_block
 from moe_jax.models.config import ModelConfig
 from moe_jax.sharding import Context, Layout, gather_weights
 
@@ -36,7 +37,7 @@ class MultiTokenPredictor(nnx.Module):
         self.embedding_norm, self.residual_norm = RMSNorm(d_model, init), RMSNorm(d_model, init)
         self.from_embedding = Linear(d_model, d_model, init)
         self.from_residual = Linear(d_model, d_model, init)
-        self.block = Block(config, config.mtp_spec(), init, implementation)
+        self.block = make_block(config, config.mtp_spec(), init, implementation)
         self.readout = Readout(config, init)
 
     def __call__(

@@ -24,6 +24,9 @@ def upcycled_config(dense: ModelConfig, router: RouterConfig) -> ModelConfig:
         "an upcycled model keeps its outputs only if each token's weights add up to 1: use "
         "normalize=True, scale=1, a positive score, token choice, and no capacity or zero_experts",
     )
+    require(
+        dense.block == "pre_norm", f"block={dense.block!r} would keep its MLP beside the experts"
+    )
     require(not dense.shared_experts, "shared_experts would change an upcycled model's outputs")
     return dataclasses.replace(dense, router=router, d_expert=dense.d_dense, dense_layers=())
 

@@ -31,6 +31,7 @@ class Vocabulary(NamedTuple):
     size: int
     layout: Layout
     logit_scale: float
+    softcap: float | None = None
 
     @classmethod
     def of(cls, table: Array, size: int, layout: Layout, logit_scale: float = 1.0) -> "Vocabulary":
@@ -110,7 +111,8 @@ class Vocabulary(NamedTuple):
             logits = product("td,vd->tv", rows, table).reshape(*hidden.shape[:-1], -1)
         else:
             logits = project(hidden, self.rows.T)
-        return logits * self.logit_scale
+        logits *= self.logit_scale
+        return self.softcap * jnp.tanh(logits / self.softcap) if self.softcap else logits
 
     def _summarize(self, logits: Array, targets: Array) -> Float[Array, "tokens 2"]:
         """The target's logit, or zero if another device has it; and the log-sum-exp."""

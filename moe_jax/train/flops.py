@@ -37,7 +37,7 @@ def forward_flops(config: ModelConfig, seq_len: int) -> dict[str, float]:
     total = dict.fromkeys(("experts", "dense_attention", "sparse_attention", "indexer"), 0.0)
     for spec in trained_layers(config):
         for operation, flops in _attention(spec.attention, np.arange(1, seq_len + 1)).items():
-            total[operation] += float(flops)
+            total[operation] += float(flops) * config.attentions_per_layer
         if spec.router and config.d_expert:
             total["experts"] += 6 * spec.router.top_k * config.d_model * config.d_expert
     return total

@@ -106,6 +106,7 @@ def test_a_limit_on_the_routed_experts_alone():
         ({"layers_without_ffn": (1,)}, "layer 1 is empty"),
         ({"layers_without_ffn": (3,)}, "must lie in"),
         ({"swiglu_limit": 7.0}, "need gated=True"),
+        ({"block": "sandwich"}, "no layer without attention"),
         ({"norm": "batch"}, "norm must be one of"),
         ({"d_dense": None}, "d_dense must be"),
     ],

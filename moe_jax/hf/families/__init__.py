@@ -7,11 +7,14 @@ from moe_jax.hf.families.common import Family, Settings
 from moe_jax.hf.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3, GLM4_MOE_LITE
 from moe_jax.hf.families.deepseek_v4 import DEEPSEEK_V4
 from moe_jax.hf.families.dots1 import DOTS1
+from moe_jax.hf.families.gemma4 import GEMMA4_TEXT
 from moe_jax.hf.families.glm4_moe import GLM4_MOE
 from moe_jax.hf.families.gpt_oss import GPT_OSS
 from moe_jax.hf.families.granitemoe import GRANITE_MOE, GRANITE_MOE_SHARED
 from moe_jax.hf.families.hy_v3 import HY_V3
 from moe_jax.hf.families.llama import LLAMA
+from moe_jax.hf.families.longcat import LONGCAT_FLASH
+from moe_jax.hf.families.mimo import MIMO_V2_FLASH
 from moe_jax.hf.families.minimax import MINIMAX_M2
 from moe_jax.hf.families.mixtral import MIXTRAL
 from moe_jax.hf.families.olmoe import OLMOE
@@ -36,6 +39,9 @@ FAMILIES = {
     "glm4_moe_lite": GLM4_MOE_LITE,
     "dots1": DOTS1,
     "hy_v3": HY_V3,
+    "gemma4_text": GEMMA4_TEXT,
+    "mimo_v2_flash": MIMO_V2_FLASH,
+    "longcat_flash": LONGCAT_FLASH,
 }
 ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25_text": "deepseek_v3"}
 """Other names for one of those. A `text_config` without a name is its model's, with `_text`."""

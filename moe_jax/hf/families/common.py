@@ -211,8 +211,8 @@ def read_full_layers(types: list[str], settings: Settings) -> tuple[int, ...]:
 
 
 def write_layer_types(config: Any) -> list[str]:
-    specs = config.layer_specs()
-    return ["sliding_attention" if spec.attention.window else "full_attention" for spec in specs]
+    windows = (getattr(spec.attention, "window", None) for spec in config.layer_specs())
+    return ["sliding_attention" if window else "full_attention" for window in windows]
 
 
 def mlp_tensors(ours: str, theirs: str) -> dict[str, Source]:

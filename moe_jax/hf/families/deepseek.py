@@ -15,7 +15,7 @@ from moe_jax.layers.attention.mla import LatentAttentionConfig
 from moe_jax.models.config import ModelConfig
 
 
-def _read_attention(settings: common.Settings, interleaved: bool) -> LatentAttentionConfig:
+def read_latent_attention(settings: common.Settings, interleaved: bool) -> LatentAttentionConfig:
     heads, parameters = settings["num_attention_heads"], rope_parameters(settings)
     common.require_settings(settings, num_key_value_heads=heads, sliding_window=None)
     common.require_settings({**settings, **parameters}, partial_rotary_factor=1.0)
@@ -53,11 +53,9 @@ def _write_rope(attention: LatentAttentionConfig) -> dict[str, Any]:
     return rope
 
 
-def _write_v3(config: Any) -> dict[str, Any]:
-    attention = config.attention
+def write_latent_attention(attention: LatentAttentionConfig) -> dict[str, Any]:
     return {
         **_write_rope(attention),
-        **common.write_deepseek_moe(config),
         "num_key_value_heads": attention.num_heads,
         "kv_lora_rank": attention.kv_rank,
         "q_lora_rank": attention.query_rank,
@@ -66,16 +64,19 @@ def _write_v3(config: Any) -> dict[str, Any]:
         "v_head_dim": attention.value_dim,
         "rope_interleave": attention.rope_pairs == "adjacent",
         "attention_bias": attention.bias,
-        "scoring_func": "sigmoid",
-        "topk_method": "noaux_tc",
     }
+
+
+def _write_v3(config: Any) -> dict[str, Any]:
+    router = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    return write_latent_attention(config.attention) | common.write_deepseek_moe(config) | router
 
 
 def _read_v3(settings: common.Settings, **particulars: Any) -> ModelConfig:
     common.require_settings(settings, scoring_func="sigmoid", topk_method="noaux_tc")
     return common.read_decoder(
         settings,
-        attention=_read_attention(settings, settings.get("rope_interleave", True)),
+        attention=read_latent_attention(settings, settings.get("rope_interleave", True)),
         **common.read_sigmoid_moe(settings) | particulars,
     )
 
@@ -96,7 +97,7 @@ def _read_v2(settings: common.Settings) -> ModelConfig:
         settings = {**settings, "n_group": 1, "topk_group": 1}
     return common.read_decoder(
         settings,
-        attention=_read_attention(settings, interleaved=True),
+        attention=read_latent_attention(settings, interleaved=True),
         **common.read_deepseek_moe(settings, rated_by=1, normalize=False),
     )
 

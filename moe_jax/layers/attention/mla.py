@@ -44,11 +44,14 @@ class LatentAttentionConfig(LayerConfig):
     scale: float | None = None
     """Of the logits; None is `(head_dim + rope_dim) ** -0.5`."""
     latent_eps: float = 1e-6
+    latent_scale: float = 1.0
+    """Multiplies the normed latent of the keys and values."""
     bias: bool = False
     """Of the projections to the latents, and of the output."""
 
     def __post_init__(self) -> None:
         require_integers(self, "num_heads", "kv_rank", "head_dim", "rope_dim", "value_dim")
+        require_numbers(self, "latent_scale")
         require(self.rope_dim % 2 == 0, f"rope_dim must be even, got {self.rope_dim}")
         if self.query_rank is not None:
             require_integers(self, "query_rank")
@@ -141,7 +144,8 @@ class LatentAttention(Layer):
 
     def _latents(self, x: Array, position: Array) -> Array:
         latent, turning = jnp.split(self.kv_down(x), [self.config.kv_rank], axis=-1)
-        return self._rotate_tail(jnp.concatenate([self.kv_norm(latent), turning], -1), position)
+        latent = self.kv_norm(latent.astype(jnp.float32)) * self.config.latent_scale
+        return self._rotate_tail(jnp.concatenate([latent.astype(x.dtype), turning], -1), position)
 
     def _rotate_tail(self, x: Array, position: Array) -> Array:
         rope, width = self.config.rope, self.config.rope_dim
