@@ -12,6 +12,7 @@ from moe_jax.layers.attention import AnyAttention
 from moe_jax.layers.attention.gqa import AttentionConfig
 from moe_jax.layers.layer import LayerConfig
 from moe_jax.layers.norms import NORMS
+from moe_jax.layers.recurrent import AnyRecurrent
 from moe_jax.layers.residual import HyperConfig
 from moe_jax.routing import RouterConfig
 
@@ -55,7 +56,7 @@ class ModelConfig:
     """Layers of grouped-query attention that see past its `window`."""
     full_attention: AttentionConfig | None = None
     """The attention of `full_layers`, if it differs in more than the window."""
-    recurrent: LayerConfig | None = None
+    recurrent: AnyRecurrent | None = None
     """The other kind of layer in a hybrid model, which takes the place of attention."""
     attention_prefix: tuple[str, ...] = ()
     """The kinds of attention in the first layers: `attention.kind` or one of its variants,
