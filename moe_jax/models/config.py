@@ -130,6 +130,10 @@ class ModelConfig:
             f"block={self.block!r} takes no hyper_connections, no residual_scale, "
             "and no layer without attention or ffn",
         )
+        require(
+            self.full_attention is None or self.full_attention.kind == "grouped",
+            "full_attention must be grouped-query attention, an AttentionConfig",
+        )
         require_choice("norm", self.norm, NORMS)
         require_choice("activation", self.activation, ACTIVATIONS)
         require(

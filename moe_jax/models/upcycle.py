@@ -27,7 +27,8 @@ def upcycled_config(dense: ModelConfig, router: RouterConfig) -> ModelConfig:
     require(
         dense.block == "pre_norm", f"block={dense.block!r} would keep its MLP beside the experts"
     )
-    require(not dense.shared_experts, "shared_experts would change an upcycled model's outputs")
+    for name in ("shared_experts", "d_latent"):
+        require(not getattr(dense, name), f"{name} would change an upcycled model's outputs")
     return dataclasses.replace(dense, router=router, d_expert=dense.d_dense, dense_layers=())
 
 

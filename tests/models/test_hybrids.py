@@ -11,6 +11,7 @@ from flax import nnx
 import moe_jax as mj
 from moe_jax.layers.layer import Init
 from moe_jax.layers.norms import NORMS
+from moe_jax.models.upcycle import upcycled_config
 from tests.helpers import GROUPED, assert_close, normal, random_tokens, randomized, tiny_model
 
 HYBRID = dataclasses.replace(
@@ -107,6 +108,7 @@ def test_a_limit_on_the_routed_experts_alone():
         ({"layers_without_ffn": (3,)}, "must lie in"),
         ({"swiglu_limit": 7.0}, "need gated=True"),
         ({"block": "sandwich"}, "no layer without attention"),
+        ({"full_attention": mj.LatentAttentionConfig(num_heads=1, kv_rank=2)}, "must be grouped"),
         ({"norm": "batch"}, "norm must be one of"),
         ({"d_dense": None}, "d_dense must be"),
     ],
@@ -114,3 +116,10 @@ def test_a_limit_on_the_routed_experts_alone():
 def test_an_impossible_hybrid_is_refused(changes, message):
     with pytest.raises(mj.InputError, match=message):
         dataclasses.replace(HYBRID, **changes)
+
+
+@pytest.mark.parametrize("changes", [{"block": "sandwich"}, {"d_latent": 8}])
+def test_upcycling_refuses_what_would_change_the_outputs(changes):
+    dense = dataclasses.replace(GROUPED, router=None, d_dense=8, **changes)
+    with pytest.raises(mj.InputError, match=next(iter(changes))):
+        upcycled_config(dense, GROUPED.router)
