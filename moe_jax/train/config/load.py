@@ -12,11 +12,13 @@ from moe_jax.errors import require
 from moe_jax.hf.files import resolve_revision
 from moe_jax.hf.origin import read_files
 from moe_jax.hf.settings import pretrained_config
+from moe_jax.models.config import ModelConfig
 from moe_jax.models.upcycle import upcycled_config
 from moe_jax.routing import RouterConfig
 from moe_jax.train.config.schema import (
-    attention_type,
     checked_value,
+    config_type,
+    field_types,
     from_values,
     to_values,
     unknown_key,
@@ -217,16 +219,15 @@ def overlay(base: Any, changes: Any) -> Any:
 
 
 def merge(base: Values, changes: Values) -> Values:
-    """An overlay, except that a router preset or another family of attention starts afresh."""
+    """An overlay, except that a router preset or another kind of layer starts afresh."""
     model = dict(base.get("model", {}))
     new = {key: x for key, x in changes.get("model", {}).items() if key not in STARTING_POINT}
     if isinstance(router := new.get("router"), dict) and "preset" in router:
         model["router"] = dataclasses.asdict(RouterConfig.preset(router["preset"]))
         new["router"] = {key: value for key, value in router.items() if key != "preset"}
-    old_attention, attention = model.get("attention"), new.get("attention")
-    names_kind = (
-        isinstance(old_attention, dict) and isinstance(attention, dict) and "kind" in attention
-    )
-    if names_kind and attention_type(model["attention"]) is not attention_type(new["attention"]):
-        del model["attention"]
+    for name, hint in field_types(ModelConfig).items():
+        if isinstance(values := new.get(name), dict) and "kind" in values and model.get(name):
+            before, after = (config_type(hint, x[name], f"model.{name}") for x in (model, new))
+            if before is not after:
+                del model[name]
     return overlay(base | {"model": model}, changes | {"model": new})

@@ -7,10 +7,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 
 import pydantic
 
-from moe_jax.errors import InputError
-from moe_jax.layers.attention.compressed import CompressedAttentionConfig
-from moe_jax.layers.attention.gqa import AttentionConfig
-from moe_jax.layers.attention.mla import LatentAttentionConfig
+from moe_jax.errors import InputError, require_choice
 
 Config = TypeVar("Config")
 
@@ -23,7 +20,7 @@ def from_values(kind: type[Config], values: Any, key: str = "") -> Config:
     """Builds the dataclass `kind`; `key` is where it stands in the run config."""
     if not isinstance(values, dict):
         raise InputError(f"{key} must be a mapping of keys to values, got {values!r}")
-    hints, prefix = _field_types(kind), f"{key}." if key else ""
+    hints, prefix = field_types(kind), f"{key}." if key else ""
     for name in values:
         if name not in hints:
             raise unknown_key(prefix, name, list(hints))
@@ -45,24 +42,26 @@ def unknown_key(prefix: str, name: object, known: list[str]) -> InputError:
     return InputError(f"unknown key {prefix}{name}; {hint}")
 
 
-def attention_type(values: dict[str, Any]) -> type:
-    uncompressed = {"grouped": AttentionConfig, "latent": LatentAttentionConfig}
-    return uncompressed.get(str(values.get("kind", "grouped")), CompressedAttentionConfig)
+def config_type(hint: Any, values: Any, key: str) -> Any:
+    """The dataclass that `values` describe, if `hint` has any. Of several, `kind` picks one."""
+    options = [option for option in get_args(hint) or [hint] if dataclasses.is_dataclass(option)]
+    if not (options[1:] and isinstance(values, dict) and "kind" in values):
+        return next(iter(options), None)
+    kinds = {kind: x for x in options for kind in get_args(field_types(x)["kind"])}
+    require_choice(f"{key}.kind", values["kind"], kinds)
+    return kinds[values["kind"]]
 
 
-def _field_types(kind: Any) -> dict[str, Any]:
+def field_types(kind: Any) -> dict[str, Any]:
     hints = get_type_hints(kind)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
 def checked_value(hint: Any, value: Any, key: str) -> Any:
-    options = get_args(hint) or (hint,)
-    if value is None and type(None) in options:
+    if value is None and type(None) in get_args(hint):
         return None
-    if AttentionConfig in options and isinstance(value, dict):
-        options = (attention_type(value),)
-    if dataclasses.is_dataclass(options[0]):
-        return from_values(options[0], value, key)  # type: ignore[arg-type]
+    if kind := config_type(hint, value, key):
+        return from_values(kind, value, key)
     try:  # Strict JSON rules: a whole number may be a float, but "3" and true are no numbers.
         text = json.dumps(_whole_as_integers(value), default=str)
         return pydantic.TypeAdapter(hint).validate_json(text, strict=True)
