@@ -59,7 +59,7 @@ def _candidates(config: ModelConfig, known: Settings) -> Iterator[dict[str, Any]
         name
         for name, family in FAMILIES.items()
         if family.has_experts in (None, bool(config.router))
-        and isinstance(config.attention, family.attention)
+        and type(config.attention) is family.attention  # A subclass may compute something else.
     ]
     if "model_type" in known and (name := model_type_of(known)) in possible:
         old, new = written(name, FAMILIES[name].config(known, config.mtp)), written(name, config)

@@ -1,11 +1,11 @@
 """The arithmetic that a model needs, whatever a kernel adds or recomputes."""
 
+from collections import defaultdict
+
 import numpy as np
 from flax import nnx
 
-from moe_jax.layers.attention.compressed import CompressedAttentionConfig
-from moe_jax.layers.attention.mla import LatentAttentionConfig
-from moe_jax.models.config import AnyAttention, LayerSpec, ModelConfig
+from moe_jax.models.config import LayerSpec, ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import named_leaves
 
@@ -23,40 +23,26 @@ def active_parameters(model: Decoder) -> int:
 
 
 def flops_per_token(model: Decoder, seq_len: int) -> float:
-    """Forward and backward, for rows that are one document."""
+    """Forward and backward, for sequences that are one document."""
     forward = forward_flops(model.config, seq_len)
-    # Beside adapters the matrices are frozen, which spares one of their three products.
-    products = 2 if nnx.state(model, nnx.LoRAParam) else 3
-    attention = 3 * (forward["dense_attention"] + forward["sparse_attention"])
-    # Scoring every entry has no backward pass.
-    return float(2 * products * active_parameters(model) + attention + forward["indexer"])
+    # Beside adapters the matrices are frozen, which spares one of their three matmuls.
+    matmuls = 2 if nnx.state(model, nnx.LoRAParam) else 3
+    forward.pop("experts", None)  # They are among the active parameters.
+    indexer = forward.pop("indexer", 0)  # Scoring every key has no backward pass.
+    return float(2 * matmuls * active_parameters(model) + 3 * sum(forward.values()) + indexer)
 
 
 def forward_flops(config: ModelConfig, seq_len: int) -> dict[str, float]:
     """Per token, in each of the operations that have kernels."""
-    total = dict.fromkeys(("experts", "dense_attention", "sparse_attention", "indexer"), 0.0)
+    total: dict[str, float] = defaultdict(float)
     for spec in trained_layers(config):
-        for operation, flops in _attention(spec.attention, np.arange(1, seq_len + 1)).items():
+        for operation, flops in spec.attention.flops(np.arange(1, seq_len + 1)).items():
             total[operation] += float(flops) * config.attentions_per_layer
         if spec.router and config.d_expert:
-            total["experts"] += 6 * spec.router.top_k * config.d_model * config.d_expert
+            matrix = (config.d_latent or config.d_model) * config.d_expert
+            total["experts"] += 2 * spec.router.top_k * (2 + config.gated) * matrix
     return total
 
 
 def trained_layers(config: ModelConfig) -> tuple[LayerSpec, ...]:
     return (*config.layer_specs(), *[config.mtp_spec()] * config.trains_mtp)
-
-
-def _attention(config: AnyAttention, seen: np.ndarray) -> dict[str, float]:
-    if isinstance(config, LatentAttentionConfig):
-        width = config.head_dim + config.rope_dim + config.value_dim
-        return {"dense_attention": 2 * config.num_heads * width * seen.mean()}
-    keys = np.minimum(seen, config.window or len(seen))
-    per_key = 4 * config.num_heads * config.head_dim
-    if not isinstance(config, CompressedAttentionConfig):
-        return {"dense_attention": per_key * keys.mean()}
-    entries, selection = 0 * seen if config.kind == "window" else seen // config.ratio, 0.0
-    if config.kind == "sparse":
-        selection = 2 * config.indexer.num_heads * config.indexer.head_dim * entries.mean()
-        entries = np.minimum(entries, config.indexer.top_k)
-    return {"sparse_attention": per_key * (keys + entries).mean(), "indexer": selection}

@@ -121,3 +121,12 @@ def test_dspark_is_no_mtp_block():
     assert read_config("", settings, ["mtp.0.main_proj.weight"]) == read_config("", V4_SETTINGS)
     changes = fitting_settings(changed(read_config("", settings), "router", top_k=2), settings)
     assert changes == settings | {"num_experts_per_tok": 2}
+
+
+def test_a_users_own_kind_of_attention_is_not_exported_as_the_one_that_it_extends():
+    class Own(mj.AttentionConfig):
+        pass
+
+    config = dataclasses.replace(GROUPED, attention=Own(**vars(GROUPED.attention)))
+    with pytest.raises(mj.InputError, match="no family"):
+        fitting_settings(config, {})

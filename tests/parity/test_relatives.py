@@ -52,3 +52,41 @@ class TestGraniteShared(Family):
     model_type = "granitemoeshared"
     tiny = FAMILIES["granitemoe"] | {"shared_intermediate_size": 13}
     published, parameters = {"shared_intermediate_size": 1024}, None
+
+
+class TestErnie(Family):
+    shipped = "ernie4_5_21b"
+    model_type = "ernie4_5_moe"
+    tiny = GROUPED | {
+        "num_hidden_layers": 4,
+        "moe_num_experts": 5,
+        "moe_intermediate_size": 7,
+        "moe_layer_interval": 2,
+    }
+    published, parameters = {}, 21.8e9  # transformers' defaults are ERNIE-4.5-21B-A3B.
+
+
+class TestExaone(Family):
+    model_type = "exaone_moe"
+    tiny = GROUPED | {
+        "num_hidden_layers": 2,
+        "num_experts": 6,
+        "n_group": 3,
+        "topk_group": 2,
+        "moe_intermediate_size": 7,
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+    }
+    published = {
+        "vocab_size": 153600,
+        "hidden_size": 6144,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "sliding_window": 128,
+        "intermediate_size": 18432,
+        "moe_intermediate_size": 2048,
+        "num_experts": 128,
+    }
+    parameters = 236e9  # K-EXAONE-236B-A23B

@@ -196,3 +196,12 @@ def test_a_preset_replaces_the_router(name):
 def test_shipped_configs_survive_being_stored(name):
     config, _ = load_config(name)
     assert from_values(RunConfig, to_values(config)) == config
+
+
+def test_a_layers_kind_picks_its_config_and_another_kind_starts_afresh():
+    config, _ = load_config("v4_tiny", ["model.attention.kind=heavy"])
+    assert config.model.attention.query_rank == 64
+    config, _ = load_config(None, ["model.attention={kind: latent, num_heads: 2, kv_rank: 8}"])
+    assert config.model.attention == mj.LatentAttentionConfig(num_heads=2, kv_rank=8)
+    with pytest.raises(mj.InputError, match=r"model\.attention\.kind must be one of grouped, lat"):
+        load_config(None, ["model.attention.kind=linear"])

@@ -29,6 +29,7 @@ class Family:
     defaults: Settings = dataclasses.field(default_factory=dict)
     """transformers' values for absent keys, where they are not the usual ones."""
     attention: type = AttentionConfig
+    """The config whose fields `write` reads."""
     has_experts: bool | None = True
     """None if the family has both dense and MoE models."""
     model_tensors: Names = dataclasses.field(default_factory=lambda: MODEL_TENSORS)
