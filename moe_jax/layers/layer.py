@@ -140,6 +140,7 @@ class Layer(ShardedModule):
             else jnp.asarray(x, self.dtype)
         )
         if isinstance(ctx := ids, Context):
+            require(options.get("key") is None, "with a Context, the noise comes from ctx.keys")
             given = {name: value for name, value in by_token.items() if value is not None}
             ctx, cache = ctx.replace(**given, cache=None), ctx.cache
             ctx = ctx if options.get("train") is None else ctx.replace(train=options["train"])

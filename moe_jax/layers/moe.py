@@ -89,18 +89,23 @@ class MoE(RoutedLayer):
 
     def forward(self, x: Array, ctx: Context, cache: None) -> tuple[Array, RouterStats, None]:
         routing, stats = self.router(x, ctx) if ctx.routing is None else (ctx.routing, None)
+        require(
+            routing.num_experts in (None, total := self.config.total_experts),
+            f"the routing is for {routing.num_experts} experts, and the layer has {total}",
+        )
         if stats is None:  # A routing from elsewhere, which may not know of padding.
             real = ctx.documents.real[..., None]
             routing = jax.tree.map(lambda a: jnp.where(real, a, -(a.dtype.kind == "i")), routing)
             stats = count_routing(self.config, routing, ctx.documents)
 
-        y = x if self.latent_down is None else self.latent_down(x)
+        y, k = x if self.latent_down is None else self.latent_down(x), routing.experts.shape[-1]
         y = in_rounds(
             _visit_experts,
             self.experts,
             y,
             dataclasses.replace(routing, num_experts=self.config.num_experts),
             ctx.layout,
+            mean_k=self.config.top_k if k == self.config.width else k,
             sort=not getattr(self.experts, "is_fused", False),
             at_once=self.implementation == "reference",
         )
@@ -125,10 +130,6 @@ class MoE(RoutedLayer):
         if name == "experts":
             _split_by_expert(value, self.config.num_experts, self.axes)
         super().__setattr__(name, value)
-
-    @property
-    def _router(self) -> Any:
-        return self.router
 
 
 def _visit_experts(experts: Any, x: Array, routing: Routing, round: Round) -> Array:

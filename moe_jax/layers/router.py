@@ -83,9 +83,10 @@ class RoutedLayer(Layer):
         """
         token_ids, replay = (None if a is None else jnp.asarray(a) for a in (token_ids, replay))
         if not isinstance(segment_ids, Context):
-            router, tokens = self._router, jnp.shape(x)[:-1]
+            router, tokens = getattr(self, "router", self), jnp.shape(x)[:-1]
             table = None if getattr(router, "hash_table", None) is None else router.hash_table[...]
-            check_choices(self.config, tokens, token_ids, table, segment_ids, replay)
+            config = getattr(router, "config", self.config)
+            check_choices(config, tokens, token_ids, table, segment_ids, replay)
             if routing is not None:
                 require(replay is None, "pass routing= or replay=, not both")
                 routing = _checked(routing, tokens, self.config)
@@ -95,10 +96,6 @@ class RoutedLayer(Layer):
                 key = router._next_key(train)
         by_token = {"token_ids": token_ids, "replay": replay, "routing": routing}
         return self._call(x, segment_ids, by_token, key=key, train=train, record=record)
-
-    @property
-    def _router(self) -> Any:
-        return self
 
 
 class Router(RoutedLayer, NoiseSource):
@@ -163,10 +160,6 @@ class Router(RoutedLayer, NoiseSource):
 
 def _checked(routing: Routing, tokens: tuple[int, ...], config: RouterConfig) -> Routing:
     require(isinstance(routing, Routing), "routing must be a Routing(experts, weights)")
-    require(
-        routing.num_experts in (None, config.total_experts),
-        f"routing is for {routing.num_experts} experts, and the layer has {config.total_experts}",
-    )
     routing = jax.tree.map(jnp.asarray, routing)
     require_shape("routing.experts", routing.experts, (*tokens, *routing.experts.shape[-1:]))
     require_shape("routing.weights", routing.weights, routing.experts.shape)

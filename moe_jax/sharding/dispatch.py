@@ -124,8 +124,7 @@ def combine(rows: Float[Array, "rows d"], plan: Plan) -> Float[Array, "*tokens d
     """
     round, y = plan.round, rows
     if plan.row is not None:
-        length = min(round.room, plan.row.size)
-        require_shape("rows", rows, (length, rows.shape[-1]))
+        require_shape("rows", rows, (min(round.room, plan.row.size), rows.shape[-1]))
         weights = plan.weights
         if round.tensor_axes:  # Those devices have equal rows, and their results get added up.
             weights = jnp.where(lax.axis_index(round.tensor_axes) == 0, weights, 0)
@@ -145,10 +144,14 @@ def in_rounds(
     routing: Routing,
     layout: Layout,
     *,
+    mean_k: int,
     sort: bool,
     at_once: bool = False,
 ) -> Float[Array, "*tokens d"]:
-    """The sum of `visit(experts, x, routing, round)` over as many rounds as the load needs."""
+    """The sum of `visit(experts, x, routing, round)` over as many rounds as the load needs.
+
+    Buffers are made for `mean_k` experts per token.
+    """
     shape, k, devices = x.shape[:-1], routing.experts.shape[-1], layout.size(layout.expert)
     x, ids, weights = (a.reshape(-1, a.shape[-1]) for a in (x, routing.experts, routing.weights))
     own, widths = (routing.num_experts or 0) // devices, without(layout.tensor, layout.expert)
@@ -159,11 +162,10 @@ def in_rounds(
     gathered = layout.expert + widths if at_once or devices <= 2 * k else ()
     if gathered:
         x, ids, weights = _all_gather(x, ids, weights, gathered)
-    most = min(ids.size, own * (routing.capacity or ids.size))
     if layout.expert and not gathered:
         round, count = schedule_all_to_all(ids, round, layout)
-    elif at_once or 2 * (room := _with_slack(ids.size / devices)) > most:
-        round, count = dataclasses.replace(round, room=most), None
+    elif at_once or 2 * (room := _with_slack(len(ids) * mean_k / devices)) > ids.size:
+        round, count = dataclasses.replace(round, room=ids.size), None
     else:
         own_ids = _own_ids(ids, round)
         through = jnp.cumsum((own_ids >= 0) & (own_ids < own), dtype=jnp.int32)

@@ -142,3 +142,27 @@ def test_memory_is_linear_in_the_length(kind, target):
         return temporaries(jax.grad(loss), attention, jax.ShapeDtypeStruct((1, length, 16), "f4"))
 
     assert measure(65536) <= 4.2 * measure(16384)
+
+
+def test_biases_and_the_norm_switch_of_compressed_attention():
+    """A bias is the weight of a constant input, and a norm of huge `eps` only scales."""
+    x, eps = normal(0, 1, 13, 16), 1e12
+    config = dataclasses.replace(COMPRESSED, kind="window", qk_norm=False)
+    biased = dataclasses.replace(config, bias=True, output_bias=True)
+    layer = randomized(lambda rngs: mj.CompressedSparseAttention(16, biased, rngs=rngs))
+    normed = dataclasses.replace(config, qk_norm=True, query_rank=config.query_rank + 1)
+    plain = mj.CompressedSparseAttention(17, normed, rngs=nnx.Rngs(0))
+
+    def joined(linear):
+        return jnp.concatenate([linear.kernel[...], linear.bias[...][None]])
+
+    for norm in (plain.query_norm, plain.kv_norm):
+        norm.eps, norm.gain[...] = eps, norm.gain[...] * eps**0.5
+    plain.query_down.kernel[...] = jnp.concatenate(
+        [joined(layer.query_down), jnp.eye(17)[:, 16:]], 1
+    )
+    plain.query_up.kernel[...], plain.kv.kernel[...] = joined(layer.query_up), joined(layer.kv)
+    plain.sink[...], plain.output_down[...] = layer.sink[...], layer.output_down[...]
+    plain.output_up.kernel[...] = jnp.pad(layer.output_up.kernel[...], ((0, 0), (0, 1)))
+    expected = plain(np.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1))[0][..., :16]
+    assert_close(layer(x)[0], expected + layer.output_up.bias[...])

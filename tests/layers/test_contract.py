@@ -210,6 +210,20 @@ def test_a_router_of_another_class_needs_no_stats():
     assert stats.counts[0] == 40
 
 
+def test_a_router_that_counts_its_capacity_on_one_device_loses_no_more():
+    config = dataclasses.replace(ROUTER, capacity=mj.Capacity(1.0))
+
+    class Local(nnx.Module):
+        def __call__(self, x, ctx):
+            return mj.route(x[..., :8], config)[0], None
+
+    moe = mj.MoE(16, 8, ROUTER, rngs=nnx.Rngs(0))
+    moe.router = Local()
+    expected = np.concatenate([moe(part)[0] for part in np.split(X, 4)])
+    with on(expert=4):
+        assert_close(moe(X)[0], expected)
+
+
 def run_example(name):
     assert len((EXAMPLES / name).read_text("utf-8").splitlines()) < 60
     return runpy.run_path(str(EXAMPLES / name))
