@@ -165,7 +165,7 @@ def test_a_config_chooses_the_kernels(name):
     chosen = {
         (type(module), module.implementation)
         for _, module in nnx.iter_modules(abstract_model(config))
-        if hasattr(module, "implementation")
+        if hasattr(module, "implementation") and type(module) is not mj.Router  # It has no kernel.
     }
     assert {implementation for _, implementation in chosen} == {None if name == "null" else name}
     assert {Experts, mj.CompressedSparseAttention} <= {kind for kind, _ in chosen}
