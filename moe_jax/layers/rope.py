@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from moe_jax._compat import standard_promotion
-from moe_jax.errors import require_integers, require_numbers
+from moe_jax.errors import require, require_integers, require_numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,22 @@ class Llama3Scaling:
 
 
 @dataclasses.dataclass(frozen=True)
+class LongRope:
+    """LongRoPE (arXiv:2402.13753): slows each pair of a `Rope`'s channels by its own factor."""
+
+    factors: tuple[float, ...]
+    original_length: int
+    magnitude: float = 1.0
+    """Multiplies the rotated channels."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "factors", tuple(self.factors))  # Lists cannot be hashed.
+        require(all(0 < x < math.inf for x in self.factors), "factors must be positive numbers")
+        require_numbers(self, "magnitude")
+        require_integers(self, "original_length")
+
+
+@dataclasses.dataclass(frozen=True)
 class Rope:
     """RoPE with base `theta`. It rotates [batch, seq, ..., d] by [batch, seq] positions."""
 
@@ -58,6 +74,7 @@ class Rope:
     """Slows every channel by this factor."""
     share: float = 1.0
     """Only this share of the pairs, the fastest, turns (p-RoPE; arXiv:2410.06205)."""
+    long: LongRope | None = None
 
     def __post_init__(self) -> None:
         require_numbers(self, "theta", "linear", "share")
@@ -66,6 +83,10 @@ class Rope:
         pairs = np.arange(width // 2)
         frequencies = float(self.theta) ** (-2 * pairs / width) / self.linear
         frequencies[int(self.share * width // 2) :] = 0
+        if self.long is not None:
+            count = len(self.long.factors)
+            require(count == len(pairs), f"LongRoPE has {count} factors for {len(pairs)} pairs")
+            frequencies /= self.long.factors
         if (llama3 := self.llama3) is not None:
             turns = llama3.original_length * frequencies / (2 * math.pi)
             kept = np.clip((turns - llama3.low) / (llama3.high - llama3.low or 1e-9), 0, 1)
@@ -108,5 +129,5 @@ class Rope:
     def _cos_sin(self, positions: Array, width: int, ndim: int) -> tuple[Array, Array]:
         positions = jnp.expand_dims(positions, tuple(range(2, ndim))).astype(jnp.float32)
         angles = positions * self.frequencies(width)
-        magnitude = self.yarn.magnitude if self.yarn else 1.0
+        magnitude = math.prod(x.magnitude for x in (self.yarn, self.long) if x)
         return jnp.cos(angles) * magnitude, jnp.sin(angles) * magnitude
