@@ -31,7 +31,7 @@ class Problem(abc.ABC):
     @property
     @abc.abstractmethod
     def flops(self) -> float:
-        """Of the products that the forward pass needs."""
+        """Of the matmuls that the forward pass needs."""
 
     @abc.abstractmethod
     def operands(self, dtype: Any) -> tuple[Any, Any]:
@@ -193,7 +193,7 @@ class CausalAttention(Problem):
 
 @dataclasses.dataclass(frozen=True)
 class DenseMatmul(Problem):
-    """A square product: the limit for all the others."""
+    """A square matmul: the limit for all the others."""
 
     operation, backward_share = "dense", 2
 

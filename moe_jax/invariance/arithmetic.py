@@ -1,4 +1,4 @@
-"""Products, sums and roundings whose bits follow from their operands alone."""
+"""Matmuls, sums and roundings whose bits follow from their operands alone."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from jaxtyping import Array, UInt32
 from moe_jax.manual_axes import vary_like
 
 TILE = 8
-"""Rows in each product. Fewer would slow training, and more would slow decoding."""
+"""Rows in each matmul. Fewer would slow training, and more would slow decoding."""
 TERMS = 16
 """Terms that one pass of a sum adds up."""
 
@@ -55,7 +55,7 @@ def tiled_dot(
     preferred_element_type: Any,
     **_: Any,
 ) -> Array:
-    """`lax.dot_general` as a loop over one product of one shape, whatever rows `left` has."""
+    """`lax.dot_general` as a loop over one matmul of one shape, whatever rows `left` has."""
     (left_sums, right_sums), (left_batch, right_batch) = dimension_numbers
     left_free = _others(left, left_batch, left_sums)
     right_free = _others(right, right_batch, right_sums)
@@ -70,7 +70,7 @@ def tiled_dot(
     def from_the_right(matrix: Array, tiles: Array) -> Array:
         return _each(lambda tile: dot(tile, matrix), zero, tiles)
 
-    # The matrix stays as it lies: to transpose it would cost several products of one tile.
+    # The matrix stays as it lies: to transpose it would cost several matmuls of one tile.
     if right.ndim - 1 in right_sums:
         matrices = _group(right, right_batch, right_free, right_sums)
         y = _each(from_the_left, zero, matrices, tiles.mT).mT

@@ -1,4 +1,4 @@
-"""Strict values with ordinary gradients."""
+"""Batch-invariant values with ordinary gradients."""
 
 from collections.abc import Callable
 from functools import partial

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.errors import require
 from moe_jax.kernels.autodiff import forward_mode_only
@@ -68,6 +68,32 @@ class Masked(NamedTuple):
 
     def over_blocks(self, size: int, body: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:
         return self.span.over_blocks(size, body, carry)
+
+
+class RunningSoftmax(NamedTuple):
+    """FlashAttention's online softmax, which takes its keys a block at a time.
+
+    A block in which a query sees nothing leaves its state as it was, bit for bit.
+    """
+
+    total: Float[Array, "*queries d"]
+    """The values, weighted by `exp(logit - top)`."""
+    top: Float[Array, "*queries 1"]
+    mass: Float[Array, "*queries 1"]
+
+    def add(self, logits: Array, mix_values: Callable[[Array], Array]) -> "RunningSoftmax":
+        top = jnp.maximum(self.top, logits.max(-1, keepdims=True))
+        weights, decay = jnp.exp(logits - top), jnp.exp(self.top - top)
+        mass = decay * self.mass + weights.sum(-1, keepdims=True)
+        return RunningSoftmax(decay * self.total + mix_values(weights), top, mass)
+
+    @property
+    def output(self) -> Float[Array, "*queries d"]:
+        return self.total / jnp.maximum(self.mass, 1e-30)
+
+    @property
+    def log_mass(self) -> Float[Array, "*queries 1"]:
+        return self.top + jnp.log(jnp.maximum(self.mass, 1e-30))
 
 
 def even_chunk(length: int, at_most: int) -> int:

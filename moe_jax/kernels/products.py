@@ -20,7 +20,7 @@ def product(spec: str, a: Array, b: Array) -> Array:
     """An einsum. On CPU, bfloat16 is fast only if the result is float32."""
     left, right, result = spec.replace("->", ",").split(",")
     if set(left) & set(right) & set(result) and device_class() == "cpu":
-        # jax 0.10 compiles some batched bfloat16 products that it then cannot run.
+        # jax 0.10 compiles some batched bfloat16 matmuls that it then cannot run.
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     if not is_batch_invariant():
         return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
@@ -64,7 +64,7 @@ def project_groups(
     x: Float[Array, "batch seq groups a"], matrices: Float[Array, "groups a b"]
 ) -> Float[Array, "batch seq groups b"]:
     """`project`, with a matrix for each group."""
-    if device_class() == "cpu":  # There a batched product is in float32 anyway.
+    if device_class() == "cpu":  # There a batched matmul is in float32 anyway.
         return product("bsgi,gio->bsgo", x, matrices)
     return jax.vmap(project, (-2, 0), -2)(x, matrices)
 

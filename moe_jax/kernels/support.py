@@ -1,6 +1,6 @@
 """The compressed entries that a chunk of queries reads, gathered or as a masked block.
 
-Attention and the indexer's loss need the same three products with either form.
+Attention and the indexer's loss need the same three matmuls with either form.
 """
 
 from collections.abc import Callable

@@ -10,11 +10,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.invariance import is_batch_invariant, stage
+from moe_jax.kernels.chunked_sum import sum_over_chunks
 from moe_jax.kernels.chunks import MASKED, even_chunk
 from moe_jax.kernels.common import ceil_div, pad_axis, pick, round_up
 from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import product, project
-from moe_jax.kernels.summed import sum_over_chunks
 from moe_jax.manual_axes import vary_together
 from moe_jax.sharding.layout import Layout
 

@@ -3,6 +3,7 @@
 import dataclasses
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,7 +126,7 @@ def test_skew_over_every_tile_height(back_end, dtype):
     exact = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
     actual = run(back_end, experts, *inputs)
     assert_close(actual, run("reference", experts, *exact), 2e-5 if dtype == jnp.float32 else 2e-2)
-    assert actual[0].dtype == actual[1][2].gate.dtype == dtype
+    chex.assert_type([actual[0], actual[1][2].gate], dtype)
 
 
 @pytest.mark.parametrize("back_end", ["cpu", "poisoned", *PALLAS])
@@ -249,7 +250,7 @@ def test_float32_matrices_get_float32_gradients_from_a_bfloat16_pass():
     experts = ROUTINGS["random"](np.random.default_rng(0))
     x, weights, matrices = problem(37, 2, 5, 64, 16)
     y, grads = run("cpu", experts, x.astype(jnp.bfloat16), weights, matrices)
-    assert (y.dtype, grads[2].up.dtype) == (jnp.bfloat16, jnp.float32)
+    chex.assert_type([y, grads[2].up], [jnp.bfloat16, jnp.float32])
     assert_close((y, grads), run("reference", experts, x, weights, matrices), 3e-2)
 
 

@@ -1,9 +1,14 @@
+from functools import partial
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from moe_jax.kernels import products
+from moe_jax.kernels import chunks, products
 from moe_jax.kernels.common import pick
+from moe_jax.kernels.indexer import inputs
 from tests.helpers import assert_close, normal, value_and_grads
 
 
@@ -18,8 +23,43 @@ def test_an_exact_product_of_bfloat16_tokens_keeps_float32s_precision(monkeypatc
 
 
 def _in_float32(spec, a, b):
-    assert a.dtype == b.dtype == jnp.bfloat16
+    chex.assert_type([a, b], jnp.bfloat16)
     return jnp.einsum(spec, a.astype(jnp.float32), b.astype(jnp.float32))
+
+
+def test_an_accelerators_projection_by_groups(monkeypatch):
+    monkeypatch.setattr(products, "device_class", lambda: "gpu")
+    monkeypatch.setattr(products, "product", _in_float32)
+    x, matrices = normal(0, 2, 5, 3, 8), normal(1, 3, 8, 4)
+    assert_close(
+        value_and_grads(products.project_groups, jnp.asarray(x, jnp.bfloat16), matrices),
+        value_and_grads(partial(jnp.einsum, "bsga,gac->bsgc"), x, matrices),
+        2e-2,
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_the_indexers_sum_over_heads(device, monkeypatch):
+    monkeypatch.setattr(inputs, "device_class", lambda: device)
+    operands = normal(0, 2, 5, 3, 7), normal(1, 2, 5, 3)
+    expected = value_and_grads(lambda x, w: jnp.einsum("bqhk,bqh->bqk", x * (x > 0), w), *operands)
+    assert_close(value_and_grads(inputs.sum_heads, *operands), expected)
+
+
+def test_an_accelerators_recomputed_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "device_class", lambda: "gpu")
+
+    def running_sum(x):
+        def add_chunk(total, _, chunk):
+            sums = total + jnp.cumsum(jnp.sin(chunk), axis=1)
+            return sums[:, -1:], sums
+
+        return chunks.over_chunks(add_chunk, jnp.zeros((2, 1)), x, 3)[1]
+
+    x = normal(0, 2, 8)
+    assert_close(
+        value_and_grads(running_sum, x), value_and_grads(lambda x: jnp.sin(x).cumsum(1), x)
+    )
 
 
 def test_picking_columns_is_a_gather_in_both_directions():

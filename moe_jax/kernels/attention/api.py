@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax._compat import standard_promotion
 from moe_jax.errors import require
 from moe_jax.invariance import is_batch_invariant
-from moe_jax.kernels.attention import invariant, reference, xla
+from moe_jax.kernels.attention import reference, xla
 from moe_jax.kernels.attention.causal import Causal, CausalKernel
 from moe_jax.kernels.attention.checks import check_heads, logit_scale
 from moe_jax.kernels.choice import run_chosen
@@ -61,7 +61,7 @@ def dense_attention(
     queries, keys, values, span, sink = vary_together((queries, keys, values, span, sink))
     if is_batch_invariant():
         origin = span.first if origin is None else origin
-        return invariant.attend([queries, keys, values], span, origin, sink, scale)
+        return xla.attend_invariantly([queries, keys, values], span, origin, sink, scale)
     if implementation == "reference":
         return reference.attend(queries, keys, values, span, sink, scale)
 

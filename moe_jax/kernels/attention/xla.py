@@ -1,5 +1,6 @@
 """FlashAttention (Dao et al. 2022, arXiv:2205.14135) as XLA loops that skip unseen blocks."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from moe_jax.kernels.autodiff import with_backward_pass
 from moe_jax.kernels.chunks import (
     MASKED,
     Masked,
+    RunningSoftmax,
     Span,
     add_rows,
     even_chunk,
@@ -17,8 +19,8 @@ from moe_jax.kernels.chunks import (
     slice_rows,
 )
 from moe_jax.kernels.common import pad_axis, round_up
+from moe_jax.kernels.document_blocks import KEY_BLOCK, DocumentBlock, over_document_blocks
 from moe_jax.kernels.products import product
-from moe_jax.kernels.softmax import RunningSoftmax
 from moe_jax.kernels.tags import tag
 
 
@@ -93,6 +95,25 @@ def _backward(scale: float, residuals: Any, doutput: Array) -> tuple[Any, ...]:
 attend = with_backward_pass(_forward, _backward, static_argnums=(5,))
 
 
+def attend_invariantly(
+    qkv: list[Array], span: Span, origin: Array, sink: Array | None, scale: float
+) -> Array:
+    queries, keys, values = qkv
+
+    def add_block(q: Array, block: DocumentBlock, softmax: RunningSoftmax) -> RunningSoftmax:
+        k, v = (block.read(x).swapaxes(1, 2) for x in (keys, values))
+        return add_keys(softmax, q, k, v, block.mask, scale)
+
+    def attend_chunk(_: None, __: Array, chunk: Any) -> tuple[None, Array]:
+        own, span, origin = chunk
+        add = partial(add_block, fold_heads(own, keys.shape[2]))
+        softmax = over_document_blocks(span, origin, add, no_keys_yet(own, values, sink))
+        return None, unfold_heads(softmax.output.astype(own.dtype), own.shape[2])
+
+    chunk = even_chunk(queries.shape[1], KEY_BLOCK)
+    return over_chunks(attend_chunk, None, (queries, span, origin), chunk)[1]
+
+
 def _block_size(length: int) -> int:
     return even_chunk(length, 128 if length <= 1024 else 512)
 
@@ -127,7 +148,7 @@ def _by_head(x: Array, block: int) -> Array:
 
 
 def fold_heads(x: Array, groups: int) -> Array:
-    """Heads that share a key head become more rows of one product."""
+    """Heads that share a key head become more rows of one matmul."""
     return rearrange(x, "b s (g r) d -> b g (s r) d", g=groups)
 
 

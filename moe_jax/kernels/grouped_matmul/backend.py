@@ -1,4 +1,4 @@
-"""The two products over groups of rows from which the accelerator paths build the experts."""
+"""The two matmuls over groups of rows from which the accelerator paths build the experts."""
 
 import abc
 import functools

@@ -1,4 +1,4 @@
-"""The experts' products on Hopper.
+"""The experts' matmuls on Hopper.
 
 One warpgroup fetches tiles, by TMA or by gathering token rows. Two multiply them, 64 rows
 each, and finish the result while it is still in their registers.

@@ -74,16 +74,6 @@ class SwiGLU:
         return gate * jax.nn.sigmoid(self.alpha * gate) * (up + self.offset)
 
 
-@dataclasses.dataclass(frozen=True)
-class GatedUnit:
-    """`activation(gate) * up`: GeGLU from `jax.nn.gelu`, and ReGLU from `jax.nn.relu`."""
-
-    activation: Callable[[Array], Array]
-
-    def __call__(self, gate: Array, up: Array) -> Array:
-        return self.activation(gate) * up
-
-
 @standard_promotion()
 def hidden_values(
     activation: Activation,
@@ -96,13 +86,16 @@ def hidden_values(
     Without one it is `f(up)`.
     """
     check_activation(activation, gate is not None)
-    hidden = activation(up) if gate is None else gated(activation)(gate, up)
+    if gate is None:
+        hidden = activation(up)
+    else:
+        hidden = activation(gate) if _takes_one_argument(activation) else activation(gate, up)
     require(
         jnp.shape(hidden) == up.shape,
         f"the activation must keep the hidden width, but made {jnp.shape(hidden)} of {up.shape}; "
         "for a gated linear unit, use gated experts with the gate's function as their activation",
     )
-    return hidden
+    return hidden * up if gate is not None and _takes_one_argument(activation) else hidden
 
 
 def check_activation(activation: Activation, gated: bool) -> None:
@@ -113,12 +106,6 @@ def check_activation(activation: Activation, gated: bool) -> None:
             f"the activation {activation!r} takes a gate and an up projection, and plain experts "
             "have no gate; pass a function of one argument, such as activation=jax.nn.gelu",
         )
-
-
-def gated(activation: Activation) -> Activation:
-    """As a function of gate and up. One that runs on the gate alone would misread `up`."""
-    check_activation(activation, gated=True)
-    return GatedUnit(activation) if _takes_one_argument(activation) else activation
 
 
 @functools.cache

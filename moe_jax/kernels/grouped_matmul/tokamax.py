@@ -2,7 +2,7 @@
 
 Its own tile sizes are tuned for a few exact shapes and poor elsewhere, so these are the ones that
 win most often in its published timings. There the weights' gradient is five times faster in Triton
-than in Mosaic GPU, and the other products are faster in Mosaic GPU.
+than in Mosaic GPU, and the other matmuls are faster in Mosaic GPU.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""The experts' products on TPU.
+"""The experts' matmuls on TPU.
 
 A block holds whole columns of an expert's matrices, which therefore stay in VMEM for all of
 that expert's tiles of rows. XLA gathers the tokens: a DMA for each row would cost more.

@@ -1,4 +1,4 @@
-"""A grouped matmul from at most three batched products, for GPUs without a kernel.
+"""A grouped matmul from at most three batched matmuls, for GPUs without a kernel.
 
 `lax.ragged_dot` may compile to a dense product over all groups. Here groups are padded to
 tiles of half the mean load, so the work is about 1.5 times the rows under any routing.

@@ -14,7 +14,7 @@ from moe_jax._compat import teach_mosaic_gpu_to_add_tangents
 from moe_jax.kernels.devices import current_device
 
 MMA_ROWS = 64
-"""The rows of one warpgroup's matrix product."""
+"""The rows of one warpgroup's matmul."""
 TILE = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = TILE.reduce(1), TILE.reduce(0)
 

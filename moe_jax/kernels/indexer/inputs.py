@@ -34,7 +34,7 @@ def sum_heads(
 ) -> Float[Array, "batch seq keys"]:
     if device_class() != "cpu":
         return jnp.sum(jax.nn.relu(dots) * weights[..., None], axis=2)
-    # On CPU, a reduction over this middle axis takes longer than the product before it.
+    # On CPU, a reduction over this middle axis takes longer than the matmul before it.
     terms = [
         jax.nn.relu(x) * weights[..., h, None] for h, x in enumerate(jnp.unstack(dots, axis=2))
     ]

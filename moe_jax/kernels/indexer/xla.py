@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from moe_jax.kernels.anchored import KEY_BLOCK, Anchored, over_anchored_blocks
 from moe_jax.kernels.chunks import Span, chunk_budget, even_chunk, over_chunks, slice_rows
 from moe_jax.kernels.common import pad_axis, round_up
+from moe_jax.kernels.document_blocks import KEY_BLOCK, DocumentBlock, over_document_blocks
 from moe_jax.kernels.indexer.inputs import IndexInputs, all_scores
 from moe_jax.kernels.indexer.tiled import TiledScores
 
@@ -51,12 +51,12 @@ def select_invariantly(index: IndexInputs, visible: Span, top_k: int) -> Array:
     def select_chunk(_: None, __: Array, chunk: Any) -> tuple[None, Array]:
         queries, weights, span = chunk
 
-        def add_block(keys: Anchored, best: _Best) -> _Best:
+        def add_block(keys: DocumentBlock, best: _Best) -> _Best:
             scores = all_scores(IndexInputs(queries, weights, keys.read(index.keys)))
             return best.merge(_rankable(scores, keys.mask), keys.start[:, None, None])
 
         nothing = _Best.empty(span, top_k)
-        return None, over_anchored_blocks(span, span.first, add_block, nothing, block).chosen
+        return None, over_document_blocks(span, span.first, add_block, nothing, block).chosen
 
     chunk = even_chunk(index.queries.shape[1], KEY_BLOCK)
     return over_chunks(select_chunk, None, (index.queries, index.weights, visible), chunk)[1]

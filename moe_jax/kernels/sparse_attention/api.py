@@ -17,7 +17,7 @@ from moe_jax.kernels.attention.checks import check_heads, logit_scale
 from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import MASKED, Masked, Span
 from moe_jax.kernels.common import Implementation, Kernel, pad_axis
-from moe_jax.kernels.sparse_attention import invariant, reference, xla
+from moe_jax.kernels.sparse_attention import reference, xla
 from moe_jax.kernels.sparse_attention.operands import Operands, attend
 from moe_jax.kernels.support import MASK_UP_TO, as_support, dense_mask, without_repeats
 from moe_jax.manual_axes import vary_together
@@ -195,7 +195,7 @@ def _run(
 ) -> tuple[Array, Array]:
     operands = vary_together(operands._replace(sink=_finite(operands.sink)))
     if is_batch_invariant():
-        output, local_log_mass = invariant.attend(operands, document_lengths, scale)
+        output, local_log_mass = xla.forward_invariantly(operands, document_lengths, scale)
     elif implementation == "reference":
         output, local_log_mass = reference.attend(operands, scale)
     else:

@@ -1,6 +1,6 @@
 """Sparse attention on Hopper: the rows of one table that each query reads.
 
-All heads share their keys, so 64 heads of one query are the rows of each product, and the
+All heads share their keys, so 64 heads of one query are the rows of each matmul, and the
 kernels in gpu_kernels.py walk through that query's keys in blocks of 64.
 """
 

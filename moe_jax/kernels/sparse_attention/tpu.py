@@ -31,7 +31,7 @@ GROUP = 8
 @dataclasses.dataclass(frozen=True)
 class Kernels(PaddedPasses):
     block: int = 256
-    """Entries in one product."""
+    """Entries in one matmul."""
     segment_bytes: int = 2**24
 
     name, dtypes, head_multiple = "tpu", TPU_DTYPES, 16

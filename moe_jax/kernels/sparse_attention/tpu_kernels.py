@@ -1,4 +1,4 @@
-"""The TPU kernels of sparse attention. All heads of one query are the rows of each product."""
+"""The TPU kernels of sparse attention. All heads of one query are the rows of each matmul."""
 
 from collections.abc import Callable
 from functools import partial
@@ -75,7 +75,7 @@ def backward(
         def pull_back(block: _Block) -> tuple[Array, Array]:
             probabilities = jnp.exp(_logits(query, block, scale) - log_mass)
             dlogits = probabilities * (contract(dout, block.keys, 1, 1) - baseline) * scale
-            # A row is both key and value, so one product serves both of its roles.
+            # A row is both key and value, so one matmul serves both of its roles.
             weights = jnp.concatenate([dlogits, probabilities]).astype(query.dtype)
             dkeys = contract(weights, jnp.concatenate([query, dout]), 0, 0)
             return contract(dlogits.astype(query.dtype), block.keys, 1, 0), dkeys
@@ -147,7 +147,7 @@ def _logits(query: Array, block: _Block, scale: float) -> Array:
 
 
 def _flip(x: Array) -> Array:
-    """Between a column, as the products need it, and a row, which memory holds unpadded."""
+    """Between a column, as the matmuls need it, and a row, which memory holds unpadded."""
     size = max(x.shape)
     rows, columns = (lax.broadcasted_iota(jnp.int32, (size, size), axis) for axis in range(2))
     return jnp.where(rows == columns, x, 0).sum(axis=int(x.shape[0] == 1), keepdims=True)

@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from moe_jax.kernels.chunks import MASKED, Span, over_chunks
+from moe_jax.kernels.chunks import MASKED, RunningSoftmax, Span, over_chunks
 from moe_jax.kernels.common import pad_axis, round_up
-from moe_jax.kernels.softmax import RunningSoftmax
+from moe_jax.kernels.document_blocks import KEY_BLOCK, over_document_blocks
 from moe_jax.kernels.sparse_attention.operands import Attended, Gradients, Operands, find_baseline
-from moe_jax.kernels.support import Block, Keys, Tiling, over_support, plan_tiling
+from moe_jax.kernels.support import Block, Gathered, Keys, Tiling, over_support, plan_tiling
 
 
 def forward(operands: Operands, scale: float) -> Attended:
@@ -30,6 +30,33 @@ def forward(operands: Operands, scale: float) -> Attended:
 
     chunks = operands.queries, operands.window_lengths, operands.support
     return over_chunks(attend_chunk, None, chunks, tiling.chunk)[1]
+
+
+def forward_invariantly(
+    operands: Operands, document_lengths: Int[Array, "batch seq"] | None, scale: float
+) -> tuple[Array, Array]:
+    queries, window_kv, _, sink, entries, support = operands
+    block = min(round_up(operands.window, 16), KEY_BLOCK)
+
+    def attend_chunk(_: None, __: Array, chunk: Any) -> tuple[None, tuple[Array, Array]]:
+        q, window, origin, support = chunk
+        from_window, from_entries = (partial(add_keys, q, scale, x) for x in (window_kv, entries))
+        local = softmax = only_sink(q, sink)
+        if window is not None:
+            local = softmax = over_document_blocks(window, origin, from_window, local, block)
+        if isinstance(support, Span):
+            softmax = over_document_blocks(support, support.first, from_entries, local)
+        elif support is not None:
+            softmax = from_entries(Gathered(*support), local)
+        return None, (softmax.output.astype(q.dtype), local.log_mass[..., 0])
+
+    window = origin = None
+    if document_lengths is not None:
+        window = operands.window_span
+        origin = window.stop - document_lengths
+    chunks = queries, window, origin, support
+    size = plan_tiling(queries.shape, support, 2**30, operands.window).chunk
+    return over_chunks(attend_chunk, None, chunks, size)[1]
 
 
 def only_sink(queries: Array, sink: Array) -> RunningSoftmax:
@@ -52,7 +79,7 @@ def backward(operands: Operands, attended: Attended, doutput: Array, scale: floa
     def pull_back_chunk(dtables: Any, start: Array, chunk: Any) -> tuple[Any, Any]:
         q, lengths, support, (output, log_mass, _), doutput = chunk
         baseline = find_baseline(output, doutput)
-        # A row is both key and value, so one product serves both of its roles.
+        # A row is both key and value, so one matmul serves both of its roles.
         both = jnp.concatenate([q, doutput], axis=2)
 
         def pull_back_keys(table: Array, keys: Keys, state: Any) -> Any:

@@ -20,7 +20,7 @@ Carry = TypeVar("Carry")
 KEY_BLOCK = 64
 
 
-class Anchored(Block):
+class DocumentBlock(Block):
     """A block with another `start` in each row."""
 
     def read(self, table: Float[Array, "batch rows *d"]) -> Float[Array, "batch keys *d"]:
@@ -29,10 +29,10 @@ class Anchored(Block):
         return bits.get(mode="clip", wrap_negative_indices=False).view(table.dtype)
 
 
-def over_anchored_blocks(
+def over_document_blocks(
     span: Span,
     origin: Int[Array, "batch seq"],
-    body: Callable[[Anchored, Carry], Carry],
+    body: Callable[[DocumentBlock, Carry], Carry],
     carry: Carry,
     size: int = KEY_BLOCK,
 ) -> Carry:
@@ -47,7 +47,7 @@ def over_anchored_blocks(
         start = wanted.min(1)
         is_served = wanted == start[:, None]
         mask = span.mask(start[:, None, None], size) & is_served[..., None]
-        return until_stop(wanted + size * is_served), body(Anchored(start, mask), carry)
+        return until_stop(wanted + size * is_served), body(DocumentBlock(start, mask), carry)
 
     wanted = until_stop(span.first - (span.first - origin) % size)
     state = wanted, vary_like(carry, wanted)
