@@ -5,17 +5,17 @@ import logging
 import time
 from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import Any
 
 import filelock
 import jax
+import numpy as np
 
 from moe_jax.bench.jobs import Device, Job, describe_device, list_checks
 from moe_jax.bench.run import run_jobs
 from moe_jax.bench.worker import JobError, Worker
 from moe_jax.kernels.verdicts import findings_for, make_folder, verdict_folder
-from moe_jax.layers.attention.compressed import CompressedAttentionConfig
-from moe_jax.layers.attention.mla import LatentAttentionConfig
-from moe_jax.models.config import AnyAttention, ModelConfig
+from moe_jax.models.config import ModelConfig
 from moe_jax.train.flops import trained_layers
 
 SECONDS = 115
@@ -63,14 +63,17 @@ def cases_for(model: ModelConfig) -> set[str]:
     return cases
 
 
-def _attention_cases(attention: AnyAttention) -> tuple[str, ...]:
-    if isinstance(attention, CompressedAttentionConfig):
-        return (
-            ("sparse-flash", "indexer-select") if attention.kind == "sparse" else ("sparse-heavy",)
-        )
-    if isinstance(attention, LatentAttentionConfig):
-        return ("latent",)
-    return ("sinks" if attention.sink else "windowed" if attention.window else "causal-packed",)
+def _attention_cases(attention: Any) -> set[str]:
+    """From the operations that the layer counts FLOPs for, in a short and in a long sequence."""
+    operations = {name for seen in (1, 2**20) for name in attention.flops(np.array([seen]))}
+    cases = set()
+    if "sparse_attention" in operations:
+        cases |= {"sparse-flash", "indexer-select"} if attention.num_choices else {"sparse-heavy"}
+    if "dense_attention" in operations:
+        by_field = {"kv_rank": "latent", "sink": "sinks", "window": "windowed"}
+        own = (case for field, case in by_field.items() if getattr(attention, field, None))
+        cases.add(next(own, "causal-packed"))
+    return cases
 
 
 def _unchecked(device: Device, model: ModelConfig) -> list[Job]:

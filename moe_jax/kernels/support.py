@@ -135,7 +135,9 @@ def plan_tiling(
     elif num_entries > 2 * MASKED_BLOCK:
         block = even_chunk(num_entries, MASKED_BLOCK)
     per_query = max(heads * max(block, 2 * window, width), block * width * gather)
-    chunk = min(max(chunk_budget() // (batch * per_query), 16), 512)
+    # With few heads a gather is bound by memory, so its rows should stay in a CPU's cache.
+    fewest = 4 if gather and heads < 32 else 16
+    chunk = min(max(chunk_budget() // (batch * per_query), fewest), 512)
     if window and device_class() == "cpu":  # A band wastes as many keys as its chunk is long.
         chunk = min(chunk, max(window // 2, 32))
     return Tiling(even_chunk(length, chunk), block, gather, round_up(num_entries, block or 1))

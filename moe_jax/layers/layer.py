@@ -223,6 +223,11 @@ class LayerConfig:
         """How many keys each token selects, for `record` and `replay`."""
         return 0
 
+    @property
+    def reuses_choices(self) -> bool:
+        """Whether the layer reads `ctx.earlier_choices`."""
+        return False
+
     def selectable(self, position: Any) -> Any:
         """How many keys a token at that position selects from."""
         return position + 1

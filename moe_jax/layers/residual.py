@@ -11,7 +11,7 @@ the streams' differences.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from moe_jax._compat import standard_promotion
-from moe_jax.errors import require_integers, require_numbers
+from moe_jax.errors import require_choice, require_integers, require_numbers
 from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.products import exact_project
 from moe_jax.kernels.tags import tag
@@ -40,10 +40,18 @@ class HyperConfig:
     streams: int = 4
     sinkhorn_iterations: int = 20
     eps: float = 1e-6
+    mixing: bool = True
+    """Whether the streams are mixed. If not, each keeps itself, as in Hy4."""
+    write_scale: float = 2.0
+    """The most by which a sublayer's output is multiplied."""
+    head: Literal["learned", "mean"] = "learned"
+    """How the streams become one before the last norm."""
 
     def __post_init__(self) -> None:
         require_integers(self, "streams", "sinkhorn_iterations")
         require_numbers(self, "eps", zero=True)
+        require_numbers(self, "write_scale")
+        require_choice("head", self.head, ("learned", "mean"))
 
 
 class Residual(nnx.Module):
@@ -58,9 +66,9 @@ class _StreamGates(ShardedModule):
     def __init__(
         self, d_model: int, config: HyperConfig, *, dtype: Any = None, **options: Any
     ) -> None:
-        base, init = self._base(config.streams), Init(**options).in_float32
+        init = Init(**options).in_float32
         self.config, self.dtype, self.norm_eps = config, dtype, init.norm_eps
-        self.sizes = tuple(map(len, base))
+        self.sizes = tuple(map(len, base := self._base(config.streams)))
         self.kernel = init.matrix((config.streams * d_model, sum(self.sizes)), exact=True)
         self.base = nnx.Param(jnp.concatenate(base).astype(jnp.float32))
         self.scale = nnx.Param(jnp.full(len(base), 0.01, jnp.float32))
@@ -98,6 +106,13 @@ class HyperHead(_StreamGates):
         return self._read(streams, self._logits(streams), norm)
 
 
+class MeanHead(nnx.Module):
+    """A `HyperHead` without weights."""
+
+    def __call__(self, streams: Streams, norm: RMSNorm) -> Float[Array, "batch seq d_model"]:
+        return norm(streams.astype(jnp.float32).mean(2)).astype(streams.dtype)
+
+
 class HyperConnection(_StreamGates):
     """mHC around a sublayer: `h, write = connection(streams)`, then `streams = write(f(h))`.
 
@@ -107,7 +122,8 @@ class HyperConnection(_StreamGates):
 
     def _base(self, streams: int) -> list[Array]:
         # The mixing starts near the identity, as a plain residual is.
-        return [jnp.zeros(streams), jnp.zeros(streams), 4 * jnp.eye(streams).ravel()]
+        mixing = [4 * jnp.eye(streams).ravel()] * self.config.mixing
+        return [jnp.zeros(streams), jnp.zeros(streams), *mixing]
 
     @standard_promotion()
     def __call__(
@@ -116,7 +132,9 @@ class HyperConnection(_StreamGates):
         """The sublayer's normed input, and a function from its output to the next streams."""
         n = self.config.streams
         read, write, mixing = jnp.split(self._logits(streams), [n, 2 * n])
-        gains = _per_token(2 * jax.nn.sigmoid(write), streams)
+        gains = _per_token(self.config.write_scale * jax.nn.sigmoid(write), streams)
+        if not self.config.mixing:
+            return self._read(streams, read, norm), Partial(_add, gains + self.config.eps, streams)
         mixing, totals = (_per_token(x, streams) for x in self._sinkhorn(mixing.reshape(n, n, -1)))
         return self._read(streams, read, norm), Partial(_write, gains, mixing, totals, streams)
 
@@ -150,6 +168,12 @@ def _write(gains: Array, mixing: Array, totals: Array, streams: Streams, y: Arra
         for j in range(streams.shape[2])
     ]
     return jnp.stack(mixed, axis=2).astype(streams.dtype)
+
+
+@standard_promotion()
+@jax.named_scope("hyper_connection")
+def _add(gains: Array, streams: Streams, y: Array) -> Streams:
+    return (streams + gains[..., None] * y[:, :, None]).astype(streams.dtype)
 
 
 def _per_token(values: Float[Array, "*n tokens"], streams: Streams) -> Float[Array, "batch seq *n"]:

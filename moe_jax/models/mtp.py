@@ -10,7 +10,7 @@ from moe_jax.invariance import stage
 from moe_jax.layers.layer import Init
 from moe_jax.layers.linear import Linear, RMSNorm
 from moe_jax.layers.norms import NORMS
-from moe_jax.layers.residual import HyperHead
+from moe_jax.layers.residual import HyperHead, MeanHead
 from moe_jax.models.block import LayerStats
 from moe_jax.models.blocks import make_block
 from moe_jax.models.config import ModelConfig
@@ -21,8 +21,11 @@ class Readout(nnx.Module):
     """From the last residual to the head's input."""
 
     def __init__(self, config: ModelConfig, init: Init) -> None:
-        hyper = config.hyper_connections
-        self.collapse = HyperHead(config.d_model, hyper, **init._asdict()) if hyper else None
+        collapse: Any = None
+        if hyper := config.hyper_connections:
+            is_mean = hyper.head == "mean"
+            collapse = MeanHead() if is_mean else HyperHead(config.d_model, hyper, **init._asdict())
+        self.collapse = collapse
         self.norm = NORMS[config.norm](config.d_model, init)
 
     def __call__(self, residual: Array, layout: Layout) -> Float[Array, "batch seq d_model"]:

@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from moe_jax.errors import require
 from moe_jax.invariance import batch_invariantly, with_gradient_of
+from moe_jax.manual_axes import vary_like
 from moe_jax.models.block import Block, LayerStats
 from moe_jax.models.config import LayerSpec
 from moe_jax.models.remat import Remat, check_remat, recomputed
@@ -35,12 +36,23 @@ def find_period(specs: Sequence[LayerSpec]) -> tuple[int, int]:
     return min(options, key=sum, default=(count, 0))
 
 
+def _shared_choices(attentions: Sequence[Any]) -> int:
+    """How many choices a token carries from layer to layer; 0 if no layer reuses them."""
+    first = next((i for i, x in enumerate(attentions) if x.reuses_choices), None)
+    if first is None:
+        return 0
+    count = max((x.num_choices for x in attentions[:first]), default=0)
+    require(count, f"layer {first} shares a selection, and no layer before it makes one")
+    return count
+
+
 class Stack(nnx.Module):
     def __init__(
         self, specs: Sequence[LayerSpec], make: Callable[..., Block], remat: Remat, key: Array
     ) -> None:
         check_remat(remat)
         self.num_layers, self.remat = len(specs), remat
+        self.shared_choices = _shared_choices([spec.attention for spec in specs])
         prefix, period = find_period(specs)
         keys = jax.random.split(key, len(specs))
         self.prefix = nnx.List([make(specs[i], keys[i]) for i in range(prefix)])
@@ -76,7 +88,16 @@ class Stack(nnx.Module):
         prefix, period, is_decoding = len(self.prefix), list(self.period), caches is not None
         caches = list(caches or [None] * (prefix + len(period)))
 
-        def run(block: Block, x: Array, cache: Any, layer: Any, prevent_cse: bool = True) -> Any:
+        def run(block: Block, state: Any, *place: Any) -> Any:
+            x, choices = state
+            x, stats, cache = run_block(block, x, ctx.replace(earlier_choices=choices), *place)
+            if choices is not None and stats.entries is not None:
+                choices = vary_like(stats.entries, choices)
+            return (x, choices), stats, cache
+
+        def run_block(
+            block: Block, x: Array, ctx: Context, cache: Any, layer: Any, prevent_cse: bool = True
+        ) -> Any:
             own = ctx.replace(replay=(ctx.replay or Selections()).of_layer(block.config, layer))
             if is_decoding:
                 return block(x, own, cache, layer)
@@ -89,20 +110,23 @@ class Stack(nnx.Module):
             own = own.replace(replay=exact[1].selections)
             return with_gradient_of(exact, ordinary(block, x, own, None, layer))
 
-        def run_period(x: Array, inputs: tuple[Any, Any, Array]) -> tuple[Array, Any]:
+        def run_period(state: Any, inputs: tuple[Any, Any, Array]) -> tuple[Any, Any]:
             (blocks, caches, repeat), stats = inputs, []
             if is_decoding and not ctx.layout.axes:
                 blocks = _unsliced(period, blocks, repeat)
             for i, block in enumerate(blocks):
                 # One layer per iteration is already safe from being merged with its recomputation.
                 layer = prefix + repeat * len(period) + i
-                x, own, caches[i] = run(block, x, caches[i], layer, len(period) > 1)
+                state, own, caches[i] = run(block, state, caches[i], layer, len(period) > 1)
                 stats.append(own)
-            return x, (stack_stats(stats), caches)
+            return state, (stack_stats(stats), caches)
 
-        stats = []
+        choices, stats = None, []
+        if self.shared_choices:
+            choices = jnp.full_like(x, -1, jnp.int32, shape=(*x.shape[:2], self.shared_choices))
+        state = x, choices
         for layer, block in enumerate(self.prefix):
-            x, own, caches[layer] = run(block, x, caches[layer], layer)
+            state, own, caches[layer] = run(block, state, caches[layer], layer)
             stats.append(stack_stats([own]))
         if period:
             repeats = jnp.arange((self.num_layers - prefix) // len(period))
@@ -110,11 +134,11 @@ class Stack(nnx.Module):
                 all(leaf.shape[:1] == repeats.shape for leaf in jax.tree.leaves(period)),
                 "the weights in layers.period are stacked over layers: use model.edit_layers",
             )
-            x, (scanned, caches[prefix:]) = lax.scan(
-                run_period, x, (period, caches[prefix:], repeats)
+            state, (scanned, caches[prefix:]) = lax.scan(
+                run_period, state, (period, caches[prefix:], repeats)
             )
             stats.append(jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), scanned))
-        return x, join_stats(stats), caches
+        return state[0], join_stats(stats), caches
 
     def init_cache(self, *sizes: Any) -> list[Any]:
         caches = []

@@ -188,6 +188,8 @@ class Context:
     keys: Key[Array, " batch"] | None = None
     replay: Any = None
     """Recorded choices for the device's own tokens, to take instead of selecting."""
+    earlier_choices: Int[Array, "batch own k"] | None = None
+    """Those of the last attention that selected, for layers that share them."""
     routing: Routing | None = None
     """The caller's own, in place of the router's."""
     cache: Any = None

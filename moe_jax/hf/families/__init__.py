@@ -7,6 +7,7 @@ from moe_jax.hf.families.common import Family, Settings
 from moe_jax.hf.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3, GLM4_MOE_LITE
 from moe_jax.hf.families.deepseek_v4 import DEEPSEEK_V4
 from moe_jax.hf.families.dots1 import DOTS1
+from moe_jax.hf.families.dsa import DEEPSEEK_V32, GLM_MOE_DSA, HY_V4
 from moe_jax.hf.families.ernie import ERNIE4_5_MOE
 from moe_jax.hf.families.exaone import EXAONE_MOE
 from moe_jax.hf.families.gemma4 import GEMMA4_TEXT
@@ -46,6 +47,9 @@ FAMILIES = {
     "longcat_flash": LONGCAT_FLASH,
     "ernie4_5_moe": ERNIE4_5_MOE,
     "exaone_moe": EXAONE_MOE,
+    "deepseek_v32": DEEPSEEK_V32,
+    "glm_moe_dsa": GLM_MOE_DSA,
+    "hy_v4": HY_V4,
 }
 ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25_text": "deepseek_v3"}
 """Other names for one of those. A `text_config` without a name is its model's, with `_text`."""

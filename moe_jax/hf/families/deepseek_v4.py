@@ -149,7 +149,7 @@ def _hash_layers(settings: common.Settings) -> int:
     return count
 
 
-def _gates(module: str, *prefixes: str) -> common.Names:
+def gate_tensors(module: str, *prefixes: str) -> common.Names:
     return {
         f"{module}.kernel": [Source(f"{prefix}fn") for prefix in prefixes],
         f"{module}.base": [as_is(f"{prefix}base") for prefix in prefixes],
@@ -177,16 +177,16 @@ DEEPSEEK_V4 = common.Family(
         "embedding": [as_is("embed.weight"), as_is("model.embed_tokens.weight")],
         "head": as_is("head.weight"),
         "readout.norm.gain": [as_is("norm.weight"), as_is("model.norm.weight")],
-        **_gates("readout.collapse", "hc_head_", "model.hc_head.hc_"),
+        **gate_tensors("readout.collapse", "hc_head_", "model.hc_head.hc_"),
         "mtp.embedding_norm.gain": as_is("mtp.0.enorm.weight"),
         "mtp.residual_norm.gain": as_is("mtp.0.hnorm.weight"),
         "mtp.from_embedding.kernel": Source("mtp.0.e_proj.weight"),
         "mtp.from_residual.kernel": Source("mtp.0.h_proj.weight"),
         "mtp.readout.norm.gain": as_is("mtp.0.norm.weight"),
-        **_gates("mtp.readout.collapse", "mtp.0.hc_head_"),
+        **gate_tensors("mtp.readout.collapse", "mtp.0.hc_head_"),
     },
     block_tensors={
-        **_gates("attention_connection", "hc_attn_"),
+        **gate_tensors("attention_connection", "hc_attn_"),
         "attention_norm.gain": as_is("attn_norm.weight"),
         "attention.query_down.kernel": Source("attn.wq_a.weight"),
         "attention.query_norm.gain": as_is("attn.q_norm.weight"),
@@ -200,7 +200,7 @@ DEEPSEEK_V4 = common.Family(
         "attention.indexer.query.kernel": Source("attn.indexer.wq_b.weight"),
         "attention.indexer.weights.kernel": Source("attn.indexer.weights_proj.weight"),
         **_compressor("indexer.compressor"),
-        **_gates("ffn_connection", "hc_ffn_"),
+        **gate_tensors("ffn_connection", "hc_ffn_"),
         "ffn_norm.gain": as_is("ffn_norm.weight"),
         "ffn.router.kernel": Source("ffn.gate.weight"),
         "ffn.router.bias": as_is("ffn.gate.bias"),

@@ -5,19 +5,19 @@ the KV cache keeps and all that context parallelism gathers.
 """
 
 import dataclasses
+from functools import partial
 from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
-from moe_jax.errors import require, require_integers, require_numbers
+from moe_jax.errors import require, require_choice, require_integers, require_numbers
 from moe_jax.invariance import is_batch_invariant
-from moe_jax.kernels.attention import Causal, dense_attention
-from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.products import product
+from moe_jax.kernels.attention import dense_attention
+from moe_jax.kernels.products import project_groups
 from moe_jax.layers.attention.kv_cache import KVCache, causal_pattern, causal_span, keys_so_far
 from moe_jax.layers.layer import Init, Layer, LayerConfig, model_split
 from moe_jax.layers.linear import Linear, RMSNorm
@@ -39,7 +39,8 @@ class LatentAttentionConfig(LayerConfig):
     rope_dim: int = 64
     """Those that do, which all heads share."""
     value_dim: int = 128
-    rope: Rope = Rope()  # noqa: RUF009 (frozen)
+    rope: Rope | None = Rope()  # noqa: RUF009 (frozen)
+    """None turns nothing (NoPE)."""
     rope_pairs: Literal["adjacent", "halves"] = "adjacent"
     scale: float | None = None
     """Of the logits; None is `(head_dim + rope_dim) ** -0.5`."""
@@ -50,7 +51,9 @@ class LatentAttentionConfig(LayerConfig):
     """Of the projections to the latents, and of the output."""
 
     def __post_init__(self) -> None:
-        require_integers(self, "num_heads", "kv_rank", "head_dim", "rope_dim", "value_dim")
+        require_integers(self, "num_heads", "kv_rank", "head_dim", "value_dim")
+        require_integers(self, "rope_dim", at_least=0)
+        require_choice("rope_pairs", self.rope_pairs, ("adjacent", "halves"))
         require_numbers(self, "latent_scale")
         require(self.rope_dim % 2 == 0, f"rope_dim must be even, got {self.rope_dim}")
         if self.query_rank is not None:
@@ -71,6 +74,17 @@ class LatentAttentionConfig(LayerConfig):
     @property
     def logit_scale(self) -> float:
         return self.scale or (self.head_dim + self.rope_dim) ** -0.5
+
+    def rotate(self, x: Array, position: Array, start: int, pairs: str) -> Array:
+        """Turns the `rope_dim` channels of [batch, seq, ..., d] from `start` on."""
+        if self.rope is None or not self.rope_dim:
+            return x
+        stop = start + self.rope_dim
+        if pairs == "adjacent":
+            parts = self.rope.rotate_tail(x[..., :stop], position, self.rope_dim), x[..., stop:]
+        else:
+            parts = x[..., :start], self.rope.rotate_halves(x[..., start:], position, self.rope_dim)
+        return jnp.concatenate(parts, axis=-1)
 
 
 class LatentAttention(Layer):
@@ -102,13 +116,8 @@ class LatentAttention(Layer):
         layout, gathered = ctx.layout, ctx.gathered
         latent = layout.gather_tokens(self._query_latent(x))
         queries = self._queries(latent, gathered.documents.position)
-        (latents,), span, cache = keys_so_far(ctx, cache, self._latents(x, ctx.documents.position))
-        span = causal_span(gathered) if layout.tensor else span
-        # The two forms round differently, so batch invariance takes the one of decoding.
-        if cache is not None or is_batch_invariant():
-            heads = self._attend_to_latents(queries, latents, span)
-        else:
-            heads = self._attend(queries, *self._expand(latents), span, causal_pattern(ctx, cache))
+        (latents,), _, cache = keys_so_far(ctx, cache, self._latents(x, ctx.documents.position))
+        heads = self._attend_to_all(queries, latents, ctx, cache)
         return self.output.reduce(lax.collapse(heads, 2), layout), None, cache
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
@@ -123,16 +132,38 @@ class LatentAttention(Layer):
         turned = jnp.broadcast_to(turned[:, :, None], (*keys.shape[:3], config.rope_dim))
         return jnp.concatenate([keys, turned], -1), values
 
-    def _attend_to_latents(self, queries: Array, latents: Array, span: Span) -> Array:
-        """The up-projection moves onto the queries and the output, so a cache stays narrow."""
-        config, dtype = self.config, queries.dtype
-        up = self.kv_up.matrix().astype(dtype).reshape(config.kv_rank, config.num_heads, -1)
-        key_up, value_up = jnp.split(up, [config.head_dim], axis=-1)
-        plain, turned = jnp.split(queries, [config.head_dim], axis=-1)
-        absorbed = product("bshd,rhd->bshr", plain, key_up).astype(dtype)
-        queries, keys = jnp.concatenate([absorbed, turned], axis=-1), latents[:, :, None]
-        mixed = self._attend(queries, keys, keys[..., : config.kv_rank], span)
-        return product("bshr,rhd->bshd", mixed, value_up).astype(dtype)
+    def _attend_to_all(
+        self, queries: Array, latents: Array, ctx: Context, cache: Any, sink: Array | None = None
+    ) -> Array:
+        attend: Any = partial(
+            dense_attention,
+            span=causal_span(ctx.gathered),
+            scale=self.config.logit_scale,
+            sink=sink,
+            implementation=self.implementation,
+        )
+        # The two forms round differently, so batch invariance takes the one of decoding.
+        if cache is None and not is_batch_invariant():
+            return attend(queries, *self._expand(latents), causal=causal_pattern(ctx, cache))
+        keys = latents[:, :, None]
+        mixed = attend(self._absorb(queries), keys, keys[..., : self.config.kv_rank])
+        return self._values_of(mixed)
+
+    def _absorb(self, queries: Array) -> Array:
+        """Queries for the latents themselves: the keys' up-projection moves onto them."""
+        plain, turned = jnp.split(queries, [self.config.head_dim], axis=-1)
+        key_up = self._up_by_head(queries.dtype)[..., : self.config.head_dim]
+        return jnp.concatenate([project_groups(plain, key_up.mT).astype(plain.dtype), turned], -1)
+
+    def _values_of(self, mixed: Array) -> Array:
+        """From each head's mean of the latents to its mean of its own values."""
+        value_up = self._up_by_head(mixed.dtype)[..., self.config.head_dim :]
+        return project_groups(mixed[..., : self.config.kv_rank], value_up).astype(mixed.dtype)
+
+    def _up_by_head(self, dtype: DTypeLike) -> Float[Array, "heads kv_rank keys_and_values"]:
+        config = self.config
+        shape = config.kv_rank, -1, config.head_dim + config.value_dim
+        return self.kv_up.matrix().astype(dtype).reshape(shape).swapaxes(0, 1)
 
     def _query_latent(self, x: Array) -> Array:
         return self.query_norm(self.query_down(x)) if self.config.query_rank else x
@@ -148,14 +179,5 @@ class LatentAttention(Layer):
         return self._rotate_tail(jnp.concatenate([latent.astype(x.dtype), turning], -1), position)
 
     def _rotate_tail(self, x: Array, position: Array) -> Array:
-        rope, width = self.config.rope, self.config.rope_dim
-        if self.config.rope_pairs == "adjacent":
-            return rope.rotate_tail(x, position, width)
-        turned = rope.rotate_halves(x[..., -width:], position, width)
-        return jnp.concatenate([x[..., :-width], turned], axis=-1)
-
-    def _attend(
-        self, queries: Array, keys: Array, values: Array, span: Span, causal: Causal | None = None
-    ) -> Array:
-        options: Any = {"scale": self.config.logit_scale, "implementation": self.implementation}
-        return dense_attention(queries, keys, values, span, causal=causal, **options)
+        config = self.config
+        return config.rotate(x, position, x.shape[-1] - config.rope_dim, config.rope_pairs)

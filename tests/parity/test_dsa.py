@@ -1,0 +1,49 @@
+"""The families with sparse latent attention."""
+
+import pytest
+
+from tests.parity.checkpoints import LATENT, build_model
+from tests.parity.harness import Family, compare_logits_and_gradients
+
+# With few index heads all ReLUs are often off, and transformers breaks such ties by length.
+SPARSE = LATENT | {"index_n_heads": 24, "index_head_dim": 6, "index_topk": 7}
+
+
+class TestDeepseekV32(Family):
+    model_type, shipped = "deepseek_v32", "deepseek_v32"
+    tiny = SPARSE | {"num_hidden_layers": 2, "first_k_dense_replace": 0}
+    published, parameters = {}, 671e9
+
+
+class TestGlmMoeDsa(Family):
+    model_type, shipped = "glm_moe_dsa", "glm5"
+    tiny = SPARSE | {"index_topk": 5, "index_topk_pattern": "FSS", "attention_bias": True}
+    published, parameters = {}, 744e9
+
+    @pytest.mark.slow
+    def test_selections_pass_from_one_turn_of_the_scan_to_the_next(self, tmp_path):
+        period = {"index_topk_pattern": None, "index_topk_freq": 2, "index_skip_topk_offset": 1}
+        settings = self.tiny | period | {"num_hidden_layers": 5}
+        compare_logits_and_gradients(build_model(self.model_type, settings), tmp_path)
+
+
+class TestHyV4(Family):
+    model_type = "hy_v4"
+    tiny = {key: value for key, value in SPARSE.items() if key != "first_k_dense_replace"} | {
+        "num_hidden_layers": 2,
+        "indexer_types": ["full", "shared"],
+        "hc_mult": 3,
+        "hc_magnitude": 1.5,
+        "hc_eps": 1e-3,
+        "swiglu_limit": 1.5,
+    }
+    published = {  # Hy4-preview's depth, with GLM-5's widths.
+        "num_hidden_layers": 78,
+        "hidden_size": 6144,
+        "intermediate_size": 18432,
+        "moe_intermediate_size": 2048,
+        "num_attention_heads": 64,
+        "q_lora_rank": 2048,
+        "index_n_heads": 32,
+    }
+    parameters = 770e9
