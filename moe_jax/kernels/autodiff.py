@@ -110,11 +110,14 @@ def bilinear(
     function: Callable[..., Array],
     left_gradient: Callable[..., Array],
     right_gradient: Callable[..., Array],
+    *,
+    inline: bool = False,
 ) -> Callable[..., Array]:
     """`function(left, right, *integers)`, linear in each of the two, with these as its transposes.
 
     They are `left_gradient(dy, right, *integers)` and `right_gradient(dy, left, *integers)`.
-    Every mode and order works if they, too, are bilinear or ordinary JAX.
+    Every mode and order works if they, too, are bilinear or ordinary JAX. If `function` is
+    ordinary, `inline` shows its steps to a scan, which hoists those that do not change.
     """
     apply = jax.custom_jvp(standard_promotion()(function))
 
@@ -124,7 +127,7 @@ def bilinear(
     @standard_promotion()
     def jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         (left, right, *integers), (dleft, dright, *_) = primals, tangents
-        y = apply(*primals)
+        y = (function if inline else apply)(*primals)
         options = {"result": jax.typeof(y).to_tangent_aval()}
         parts = (swapped, right_gradient, dright, left), (apply, left_gradient, dleft, right)
         terms = [

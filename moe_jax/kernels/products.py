@@ -86,7 +86,7 @@ def _matrix_gradient(dy: Array, rows: Array) -> Array:
 
 @functools.cache
 def _narrow_matmul(dtype: Any) -> Callable[[Array, Array], Array]:
-    return bilinear(_matmul, partial(_rows_gradient, dtype), _matrix_gradient)
+    return bilinear(_matmul, partial(_rows_gradient, dtype), _matrix_gradient, inline=True)
 
 
 def exact_project(

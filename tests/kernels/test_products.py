@@ -1,3 +1,4 @@
+import re
 from functools import partial
 
 import chex
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from moe_jax.kernels import chunks, products
+from moe_jax.kernels.chunked_sum import sum_over_chunks
 from moe_jax.kernels.common import pick
 from moe_jax.kernels.indexer import inputs
 from tests.helpers import assert_close, normal, value_and_grads
@@ -60,6 +62,18 @@ def test_an_accelerators_recomputed_chunks(monkeypatch):
     assert_close(
         value_and_grads(running_sum, x), value_and_grads(lambda x: jnp.sin(x).cumsum(1), x)
     )
+
+
+def test_a_loop_over_chunks_casts_its_matrix_once():
+    def term(matrix, chunk, _):
+        return jnp.sin(products.project(chunk, matrix)).sum()
+
+    gradient = jax.grad(lambda *operands: sum_over_chunks(term, *operands, None), (0, 1))
+    traced = jax.make_jaxpr(gradient)(normal(0, 5, 7), jnp.ones((2, 3, 5), jnp.bfloat16))
+    (scan,) = (eqn for eqn in traced.eqns if eqn.primitive.name == "scan")
+    cast = re.compile(r"bf16\[5,7\] = convert_element_type")
+    assert cast.search(str(traced))
+    assert not cast.search(str(scan.params["jaxpr"]))
 
 
 def test_picking_columns_is_a_gather_in_both_directions():
