@@ -1,6 +1,8 @@
 """config.json, read and written, without weights."""
 
 import dataclasses
+import functools
+import json
 import math
 
 import pytest
@@ -9,9 +11,9 @@ from hypothesis import strategies as st
 
 import moe_jax as mj
 from moe_jax.hf import training
-from moe_jax.hf.fit import fitting_settings
+from moe_jax.hf.fit import differences, fitting_settings
 from moe_jax.hf.settings import read_config
-from tests.helpers import GROUPED
+from tests.helpers import COMPRESSED, GROUPED, V4
 from tests.hf.checkpoints import GRANITE_SETTINGS, V4_SETTINGS
 
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
@@ -130,3 +132,34 @@ def test_a_users_own_kind_of_attention_is_not_exported_as_the_one_that_it_extend
     config = dataclasses.replace(GROUPED, attention=Own(**vars(GROUPED.attention)))
     with pytest.raises(mj.InputError, match="no family"):
         fitting_settings(config, {})
+
+
+ROPES = st.sampled_from([None, mj.Rope(), mj.Rope(yarn=mj.Yarn(4, 16)), mj.Rope(share=0.5)])
+ATTENTIONS = st.builds(
+    mj.AttentionConfig,
+    **{name: st.just(4) for name in ("num_heads", "num_kv_heads", "head_dim")},
+    rope=ROPES,
+    window=st.sampled_from([None, 3]),
+    qk_norm=st.booleans(),
+) | st.builds(mj.LatentAttentionConfig, num_heads=st.just(2), kv_rank=st.just(4), rope=ROPES)
+MODELS = st.builds(
+    functools.partial(dataclasses.replace, GROUPED, d_dense=8),
+    attention=ATTENTIONS | st.just(COMPRESSED),
+    router=st.sampled_from([None, GROUPED.router, V4.router]),
+    dense_layers=st.sampled_from([(), (1,), (0, 1, 2)]),
+    layers_without_ffn=st.sampled_from([(), (2,)]),
+    shared_experts=st.integers(0, 1),
+    gated=st.booleans(),
+    mtp=st.booleans(),
+)
+
+
+@given(MODELS)
+def test_any_model_has_settings_that_give_it_back_or_is_told_why_not(config):
+    """Every family is tried, at the start of each run too, so none may fail on another's model."""
+    try:
+        settings = fitting_settings(config, {})
+    except mj.InputError as error:
+        assert "no family" in str(error)
+    else:
+        assert not differences(read_config("", json.loads(json.dumps(settings))), config)

@@ -39,6 +39,8 @@ def read_latent_attention(settings: common.Settings, interleaved: bool) -> Laten
 
 def _write_rope(attention: LatentAttentionConfig) -> dict[str, Any]:
     """vLLM, SGLang and DeepSeek's code take both scales from `mscale` and `mscale_all_dim`."""
+    if attention.rope is None:
+        return {}
     rope, yarn = write_rope(attention.rope), attention.rope.yarn
     if yarn and yarn.factor > 1:
         plain = (attention.head_dim + attention.rope_dim) ** -0.5

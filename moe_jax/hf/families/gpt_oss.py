@@ -41,7 +41,7 @@ def _read(settings: common.Settings) -> ModelConfig:
 def _write(config: Any) -> dict[str, Any]:
     attention = write_attention(config.attention)
     return attention | {
-        "rope_scaling": attention["rope_scaling"] or {"rope_type": "default"},
+        "rope_scaling": attention.get("rope_scaling") or {"rope_type": "default"},
         "sliding_window": config.attention.window or 128,
         "layer_types": common.write_layer_types(config),
         "num_local_experts": config.router.num_experts,
