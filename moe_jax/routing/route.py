@@ -200,6 +200,7 @@ def route_tokens(
     config: RouterConfig,
     logits: Array,
     documents: Documents,
+    *,
     bias: Array | None = None,
     token_ids: Array | None = None,
     hash_table: Array | None = None,

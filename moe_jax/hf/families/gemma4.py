@@ -41,7 +41,8 @@ def _read_heads(settings: common.Settings, kind: str, types: list[str]) -> commo
 
 
 def _read_attention(settings: common.Settings, kind: str, types: list[str]) -> AttentionConfig:
-    rope, share = (settings.get("rope_parameters") or _ROPES).get(kind, _ROPES[kind]), 1.0
+    rope: Any = (settings.get("rope_parameters") or _ROPES).get(kind, _ROPES[kind])
+    share = 1.0
     if rope["rope_type"] == "proportional":
         share = rope.get("partial_rotary_factor", 1.0)
         rope = {"factor": 1.0, **rope, "rope_type": "linear", "partial_rotary_factor": None}
