@@ -29,7 +29,7 @@ from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.names import named_leaves
 
-FLOAT32_STATE = ("router.bias", ".sink", "phase_bias", "_connection.", ".collapse.")
+FLOAT32_STATE = ("router.bias", ".sink", "phase_bias", "_connection.", ".collapse.", ".decay.")
 """Never narrowed on request: nearby expert biases would merge."""
 
 

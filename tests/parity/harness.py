@@ -158,7 +158,7 @@ class Family:
 
     def test_an_absent_key_has_transformers_default_or_is_asked_for(self, theirs):
         config, faults = theirs.config.get_text_config(), {}
-        settings = json.loads(config.to_json_string(use_diff=False))
+        settings = json.loads(json.dumps(config.to_dict()))
         for key in settings.keys() - {"model_type"}:
             fewer = {name: value for name, value in settings.items() if name != key}
             with contextlib.suppress(Exception):  # Either side may refuse.

@@ -14,14 +14,18 @@ from moe_jax.hf.families.gemma4 import GEMMA4_TEXT
 from moe_jax.hf.families.glm4_moe import GLM4_MOE
 from moe_jax.hf.families.gpt_oss import GPT_OSS
 from moe_jax.hf.families.granitemoe import GRANITE_MOE, GRANITE_MOE_SHARED
+from moe_jax.hf.families.granitemoehybrid import GRANITE_MOE_HYBRID
 from moe_jax.hf.families.hy_v3 import HY_V3
+from moe_jax.hf.families.kimi_linear import KIMI_LINEAR
 from moe_jax.hf.families.llama import LLAMA
 from moe_jax.hf.families.longcat import LONGCAT_FLASH
 from moe_jax.hf.families.mimo import MIMO_V2_FLASH
 from moe_jax.hf.families.minimax import MINIMAX_M2
 from moe_jax.hf.families.mixtral import MIXTRAL
+from moe_jax.hf.families.nemotron_h import NEMOTRON_H
 from moe_jax.hf.families.olmoe import OLMOE
 from moe_jax.hf.families.qwen import QWEN2_MOE, QWEN3_MOE
+from moe_jax.hf.families.qwen_hybrid import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
 from moe_jax.hf.multimodal import WHOLE
 
 # An export takes the first that fits.
@@ -50,6 +54,12 @@ FAMILIES = {
     "deepseek_v32": DEEPSEEK_V32,
     "glm_moe_dsa": GLM_MOE_DSA,
     "hy_v4": HY_V4,
+    "qwen3_next": QWEN3_NEXT,
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "qwen3_5_text": QWEN3_5,
+    "granitemoehybrid": GRANITE_MOE_HYBRID,
+    "nemotron_h": NEMOTRON_H,
+    "kimi_linear": KIMI_LINEAR,
 }
 ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25_text": "deepseek_v3"}
 """Other names for one of those. A `text_config` without a name is its model's, with `_text`."""
