@@ -14,6 +14,7 @@ import copy
 import dataclasses
 import functools
 import json
+import math
 
 import jax
 import jax.numpy as jnp
@@ -191,8 +192,8 @@ class Family:
     @pytest.mark.slow
     @pytest.mark.parametrize("platform", CHIPS)
     def test_the_published_models_step_lowers(self, platform, published_folder):
-        has_experts = pretrained_config(published_folder).router is not None
-        mesh = "mesh.fsdp=8", f"mesh.expert={8 if has_experts else 1}"
+        router = pretrained_config(published_folder).router
+        mesh = "mesh.fsdp=8", f"mesh.expert={math.gcd(8, router.num_experts) if router else 1}"
         overrides = f"model.pretrained={published_folder}", "train={batch_size: 64, seq_len: 4096}"
         config = load_architecture(None, [*overrides, *mesh], platform=platform)
         device = AbstractDevice(device_kind=CHIPS[platform], num_cores=1, platform=platform)
