@@ -100,8 +100,11 @@ def router_logits(
     """A router's logits [..., experts]: `x @ kernel` in `config.gate_dtype`, after any jitter."""
     x, kernel = jnp.asarray(x), jnp.asarray(kernel)
     tokens = x.shape[:-1]
-    documents = _documents(checked_segment_ids(segment_ids, tokens), tokens)
-    return gate(x, kernel, config, documents, key, train)
+
+    def run(x: Array, kernel: Array, segment_ids: Any, key: Any) -> tuple[Array, None]:
+        return gate(x, kernel, config, _documents(segment_ids, tokens), key, train), None
+
+    return _on_any_mesh(run, x)(x, kernel, checked_segment_ids(segment_ids, tokens), key)[0]
 
 
 @standard_promotion()
@@ -171,7 +174,7 @@ def route(
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _route(config: RouterConfig, train: bool, *inputs: Any) -> tuple[Routing, RouterStats]:
-    logits = jax.typeof(inputs[1]["logits"])
+    logits = inputs[1]["logits"]
     tokens = logits.shape[:-1]
 
     def run(segment_ids: Any, by_token: Any, shared: Any) -> tuple[Routing, RouterStats]:
@@ -183,10 +186,15 @@ def _route(config: RouterConfig, train: bool, *inputs: Any) -> tuple[Routing, Ro
         )
         return jax.tree.map(lambda x: x.reshape(tokens + x.shape[2:]), routing), stats
 
+    return _on_any_mesh(run, logits)(*inputs)
+
+
+def _on_any_mesh(function: Any, x: Array) -> Any:
+    """On Explicit axes, its first result lies as the tokens of `x` do, and its second is whole."""
     if not jax.sharding.get_abstract_mesh().explicit_axes:
-        return run(*inputs)
-    spec = jax.P(*logits.sharding.spec[: len(tokens)])
-    return jax.sharding.auto_axes(run, out_sharding=(spec, jax.P()))(*inputs)
+        return function
+    spec = jax.P(*jax.typeof(x).sharding.spec[:-1])
+    return jax.sharding.auto_axes(function, out_sharding=(spec, jax.P()))
 
 
 def _documents(segment_ids: Array | None, tokens: tuple[int, ...]) -> Documents:

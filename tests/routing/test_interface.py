@@ -98,6 +98,20 @@ def test_any_rank_is_a_batch_of_sequences(tokens, batch):
     chex.assert_trees_all_equal(run(x.reshape(*tokens, 5), segment_ids.reshape(tokens)), expected)
 
 
+@pytest.mark.parametrize("spec", [("a",), ("a", "b"), (None, "a", "b")])
+def test_tokens_of_any_rank_keep_their_explicit_sharding(spec):
+    config = mj.RouterConfig(4, 2, jitter=0.1)
+
+    def run(x, segment_ids):
+        logits = mj.router_logits(x, np.ones((5, 4)), config, segment_ids=segment_ids, key=KEY)
+        return mj.route(logits, config, segment_ids=segment_ids)[0].weights
+
+    with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"))):
+        tokens = (4,) * len(spec)
+        inputs = jax.device_put((np.ones((*tokens, 5)), np.ones(tokens, int)), jax.P(*spec))
+        assert jax.eval_shape(run, *inputs).sharding.spec == jax.P(*spec, None)
+
+
 STRICT = {
     name: mj.RouterConfig.preset(name)
     for name in ("switch", "deepseek_v4", "phi_moe", "expert_choice")
