@@ -101,6 +101,7 @@ class ModelConfig:
     """Before each sublayer and the head: RMSNorm, one that scales by 1 + gain, or LayerNorm."""
     norm_eps: float = 1e-6
     tie_embeddings: bool = False
+    head_bias: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0

@@ -76,6 +76,7 @@ class Decoder(ShardedModule, NoiseSource):
         self.layers = Stack(config.layer_specs(), block, remat, init.rngs.params())
         self.readout = Readout(config, init)
         self.head = None if config.tie_embeddings else init.table(config.vocab_size, config.d_model)
+        self.head_bias = init.zeros((config.vocab_size,), (None,)) if config.head_bias else None
         self.embedding_adapter: RowAdapter | None = nnx.data(None)
         self.head_adapter: RowAdapter | None = nnx.data(None)
         self.mtp = MultiTokenPredictor(config, init, implementation) if config.mtp else None
@@ -178,8 +179,10 @@ class Decoder(ShardedModule, NoiseSource):
 
     def head_on(self, layout: Layout) -> Vocabulary:
         if self.head is None:
-            return self._vocabulary(self.embedding, self.embedding_adapter, layout)
-        return self._vocabulary(self.head, self.head_adapter, layout)
+            head = self._vocabulary(self.embedding, self.embedding_adapter, layout)
+        else:
+            head = self._vocabulary(self.head, self.head_adapter, layout)
+        return head if self.head_bias is None else head.with_bias(self.head_bias[...])
 
     def init_cache(self, batch: int, capacity: int) -> list[Any]:
         """A KV cache with room for `capacity` tokens in each of `batch` sequences."""

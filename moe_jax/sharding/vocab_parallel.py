@@ -31,6 +31,7 @@ class Vocabulary(NamedTuple):
     size: int
     layout: Layout
     logit_scale: float
+    bias: Float[Array, " own"] | None = None
     softcap: float | None = None
 
     @classmethod
@@ -42,6 +43,11 @@ class Vocabulary(NamedTuple):
             table = pad_axis(table, 0, own * devices)
             table = lax.dynamic_slice_in_dim(table, layout.tensor_index * own, own)
         return cls(table, size, layout, logit_scale)
+
+    def with_bias(self, bias: Float[Array, " vocab"]) -> "Vocabulary":
+        padded = pad_axis(bias, 0, len(self.rows) * self.layout.size(self.layout.tensor))
+        own = lax.dynamic_slice_in_dim(padded, self._first, len(self.rows))
+        return self._replace(bias=own.astype(jnp.float32))
 
     @jax.named_scope("vocabulary")
     def embed(self, ids: Int[Array, "batch seq"]) -> Float[Array, "batch own d_model"]:
@@ -91,7 +97,7 @@ class Vocabulary(NamedTuple):
         scored: Bool[Array, "batch own"],
     ) -> Float[Array, ""]:
         """`logprobs(hidden, targets).sum(where=scored)`, with a matmul fewer where it can."""
-        if self.layout.tensor or self.layout.invariant:
+        if self.layout.tensor or self.layout.invariant or self.bias is not None:
             return self.logprobs(hidden, targets).sum(where=scored)
         term = partial(_summed_logprobs, self[1:])
         chunks, *labels = self._in_chunks(hidden, self.layout.shards.take(targets), scored)
@@ -112,6 +118,8 @@ class Vocabulary(NamedTuple):
         else:
             logits = project(hidden, self.rows.T)
         logits *= self.logit_scale
+        if self.bias is not None:
+            logits += jnp.broadcast_to(self.bias, logits.shape)
         return self.softcap * jnp.tanh(logits / self.softcap) if self.softcap else logits
 
     def _summarize(self, logits: Array, targets: Array) -> Float[Array, "tokens 2"]:
