@@ -90,3 +90,22 @@ class TestExaone(Family):
         "num_experts": 128,
     }
     parameters = 236e9  # K-EXAONE-236B-A23B
+
+
+class TestPhi(Family):
+    model_type = "phimoe"
+    tiny = GROUPED | {
+        "num_local_experts": 5,
+        "attention_bias": True,
+        "lm_head_bias": True,
+        "max_position_embeddings": 64,
+        "rope_scaling": {
+            "type": "longrope",
+            "original_max_position_embeddings": 16,
+            "short_factor": [1.0, 1.5, 2.0, 2.5],
+            "long_factor": [2.0, 3.0, 5.0, 7.0],
+            "short_mscale": 1.25,
+            "long_mscale": 1.25,
+        },
+    }
+    published, parameters = {"attention_bias": True, "lm_head_bias": True}, 41.9e9  # Phi-3.5-MoE

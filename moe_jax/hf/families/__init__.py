@@ -24,6 +24,7 @@ from moe_jax.hf.families.minimax import MINIMAX_M2
 from moe_jax.hf.families.mixtral import MIXTRAL
 from moe_jax.hf.families.nemotron_h import NEMOTRON_H
 from moe_jax.hf.families.olmoe import OLMOE
+from moe_jax.hf.families.phimoe import PHIMOE
 from moe_jax.hf.families.qwen import QWEN2_MOE, QWEN3_MOE
 from moe_jax.hf.families.qwen_hybrid import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
 from moe_jax.hf.multimodal import WHOLE
@@ -60,6 +61,7 @@ FAMILIES = {
     "granitemoehybrid": GRANITE_MOE_HYBRID,
     "nemotron_h": NEMOTRON_H,
     "kimi_linear": KIMI_LINEAR,
+    "phimoe": PHIMOE,
 }
 ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25_text": "deepseek_v3"}
 """Other names for one of those. A `text_config` without a name is its model's, with `_text`."""
