@@ -155,7 +155,10 @@ class Family:
         mj.save_pretrained(model, tmp_path / "new")
         own_type = theirs.config.get_text_config().model_type
         assert read_settings(tmp_path / "new")["model_type"] == (self.exported_as or own_type)
-        assert_close(their_logits(in_transformers(tmp_path / "new"), TOKENS), logits)
+        assert_close(self.logits_of_new(tmp_path / "new"), logits)
+
+    def logits_of_new(self, folder):
+        return their_logits(in_transformers(folder), TOKENS)
 
     def test_an_absent_key_has_transformers_default_or_is_asked_for(self, theirs):
         config, faults = theirs.config.get_text_config(), {}

@@ -1,9 +1,11 @@
 """The families with sparse latent attention."""
 
 import pytest
+import torch
+import transformers
 
-from tests.parity.checkpoints import LATENT, build_model
-from tests.parity.harness import Family, compare_logits_and_gradients
+from tests.parity.checkpoints import EAGER, LATENT, build_model, stored
+from tests.parity.harness import TOKENS, Family, compare_logits_and_gradients
 
 # With few index heads all ReLUs are often off, and transformers breaks such ties by length.
 SPARSE = LATENT | {"index_n_heads": 24, "index_head_dim": 6, "index_topk": 7}
@@ -47,3 +49,38 @@ class TestHyV4(Family):
         "index_n_heads": 32,
     }
     parameters = 770e9
+
+
+class TestGlm5Next(Family):
+    model_type, shipped = "glm5_next", "glm53_flash"
+    tiny = {
+        "text_config": {key: value for key, value in SPARSE.items() if "rope_" not in key}
+        | {
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", "deepseek_sparse_attention"],
+            "mlp_layer_types": ["dense", "sparse"],
+            "index_topk": 6,
+            "index_kpool": 3,
+            "linear_attn_config": {"num_heads": 3, "head_dim": 6, "gate_lower_bound": -3.5},
+            # With less, KDA's norm magnifies one rounding to 2e-5 of transformers' own gradients.
+            "rms_norm_eps": 1e-2,
+            "hc_mult": 2,
+            "hc_sinkhorn_iters": 3,
+            "swiglu_limit": 1.5,
+        },
+        "vision_config": {
+            "depth": 1,
+            "num_heads": 2,
+            "patch_size": 2,
+            **dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 8),
+            "projection_intermediate_size": 8,
+        },
+    }
+    published = {"text_config": {"index_kpool": 4}}
+    parameters = 313e9  # GLM-5.3-Flash's 320 billion include an MTP layer of 7.
+
+    def logits_of_new(self, folder):
+        """transformers has a class for this text model alone, but none with the head."""
+        body = transformers.AutoModel.from_pretrained(folder, dtype=torch.float32, **EAGER)
+        hidden = body(torch.tensor(TOKENS).long()).last_hidden_state
+        return (hidden @ stored(folder)["lm_head.weight"].float().T).detach().numpy()

@@ -12,6 +12,7 @@ from moe_jax.hf.families.ernie import ERNIE4_5_MOE
 from moe_jax.hf.families.exaone import EXAONE_MOE
 from moe_jax.hf.families.gemma4 import GEMMA4_TEXT
 from moe_jax.hf.families.glm4_moe import GLM4_MOE
+from moe_jax.hf.families.glm5_next import GLM5_NEXT
 from moe_jax.hf.families.gpt_oss import GPT_OSS
 from moe_jax.hf.families.granitemoe import GRANITE_MOE, GRANITE_MOE_SHARED
 from moe_jax.hf.families.granitemoehybrid import GRANITE_MOE_HYBRID
@@ -62,6 +63,7 @@ FAMILIES = {
     "nemotron_h": NEMOTRON_H,
     "kimi_linear": KIMI_LINEAR,
     "phimoe": PHIMOE,
+    "glm5_next_text": GLM5_NEXT,
 }
 ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25_text": "deepseek_v3"}
 """Other names for one of those. A `text_config` without a name is its model's, with `_text`."""

@@ -17,7 +17,7 @@ _DEEPSEEK_KEYS = {
     "num_expert_group": "n_group",
     "moe_renormalize": "norm_topk_prob",
 }
-_KDA_KEYS = {
+KDA_KEYS = {
     "num_heads": "linear_num_heads",
     "head_dim": "linear_head_dim",
     "short_conv_kernel_size": "linear_conv_kernel_dim",
@@ -48,7 +48,7 @@ def _read(settings: common.Settings) -> ModelConfig:
     renamed = {name: settings[key] for key, name in _DEEPSEEK_KEYS.items() if key in settings}
     experts = {"n_routed_experts": settings["num_local_experts"]}
     config = deepseek.DEEPSEEK_V3.read({**settings, **experts, **renamed})
-    heads, dim, width = (kda.get(key, settings[outer]) for key, outer in _KDA_KEYS.items())
+    heads, dim, width = (kda.get(key, settings[outer]) for key, outer in KDA_KEYS.items())
     return dataclasses.replace(
         config,
         **common.read_dense_layers(settings, first=settings["first_k_dense_replace"]),
@@ -74,7 +74,7 @@ def _write(config: Any) -> dict[str, Any]:
     }
     if recurrent := config.recurrent:
         sizes = recurrent.num_heads, recurrent.key_dim, recurrent.conv_width
-        kda |= zip(_KDA_KEYS, sizes, strict=True)
+        kda |= zip(KDA_KEYS, sizes, strict=True)
     own = {"linear_attn_config": kda, "mla_use_nope": True}
     return settings | own | common.write_dense_layers(config)
 
