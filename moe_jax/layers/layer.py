@@ -132,23 +132,25 @@ class Layer(ShardedModule):
         return self._call(x, segment_ids, cache=cache)
 
     @standard_promotion()
-    def _call(self, x: Any, ids: Any, by_token: Any = {}, cache: Any = None, **options: Any) -> Any:  # noqa: B006
-        """Enters `shard_map`, unless the caller is on a device already."""
-        x = (
-            x.astype(self.dtype or x.dtype)
-            if isinstance(x, jax.Array)
-            else jnp.asarray(x, self.dtype)
-        )
-        if isinstance(ctx := ids, Context):
-            require(options.get("key") is None, "with a Context, the noise comes from ctx.keys")
-            given = {name: value for name, value in by_token.items() if value is not None}
-            ctx, cache = ctx.replace(**given, cache=None), ctx.cache
-            ctx = ctx if options.get("train") is None else ctx.replace(train=options["train"])
-            y, stats, cache = self.forward(
-                x, ctx if cache is None else ctx.after(cache.length), cache
-            )
-            return y, stats if cache is None else (stats, cache)
+    def _call(self, x: Any, segment_ids: Any, by_token: Any = None, **options: Any) -> Any:
+        x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+        x = x if self.dtype is None else x.astype(self.dtype)
+        given = {name: value for name, value in (by_token or {}).items() if value is not None}
+        if not isinstance(ctx := segment_ids, Context):
+            return self._enter(x, segment_ids, given, **options)
 
+        # The caller is on a device already.
+        require(options.get("key") is None, "with a Context, the noise comes from ctx.keys")
+        if options.get("train") is not None:
+            given["train"] = options["train"]
+        ctx, cache = ctx.replace(**given, cache=None), ctx.cache
+        if cache is None:
+            return self.forward(x, ctx, None)[:2]
+        y, stats, cache = self.forward(x, ctx.after(cache.length), cache)
+        return y, (stats, cache)
+
+    def _enter(self, x: Array, ids: Any, by_token: Any, cache: Any = None, **options: Any) -> Any:
+        """Runs `forward` on each device's part of the caller's arrays."""
         require(
             x.shape[-1:] == (self.d_model,) and x.size,
             f"x must be [..., {self.d_model}] with at least one token, got {x.shape}",
@@ -162,14 +164,11 @@ class Layer(ShardedModule):
         elif self.is_tokenwise:
             layout = layout.replace(zigzag=False)
 
-        def as_batch(a: Any) -> Any:
-            return a.reshape(math.prod(tokens[:-1]), *tokens[-1:] or [1], *a.shape[len(tokens) :])
-
         if ids is not None:
-            require_shape(
-                "segment_ids", ids := ids if hasattr(ids, "shape") else np.array(ids), tokens
-            )
-        x, ids, by_token = jax.tree.map(as_batch, (x, ids, dict(by_token)))
+            ids = ids if hasattr(ids, "shape") else np.array(ids)
+            require_shape("segment_ids", ids, tokens)
+        batch = math.prod(tokens[:-1]), math.prod(tokens[-1:])
+        x, ids, by_token = _reshape((x, ids, by_token), tokens, batch)
         results = run_sharded(
             _on_device,
             self,
@@ -181,7 +180,7 @@ class Layer(ShardedModule):
             by_sequence={"cache": cache},
             **options,
         )
-        y, choices = jax.tree.map(lambda a: a.reshape(*tokens, *a.shape[2:]), results.by_token)
+        y, choices = _reshape(results.by_token, batch, tokens)
         if cache is not None:
             return y, results.by_sequence
         stats = results.shared
@@ -238,6 +237,13 @@ def run_layer(layer: Any, x: Array, ctx: Context, cache: Any = None) -> tuple[An
     y, stats = layer(ctx.documents.zero_padding(x), ctx.replace(cache=cache))
     stats, cache = (stats, None) if cache is None else stats
     return y, *_split_choices(stats), cache
+
+
+def _reshape(tree: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
+    """Changes each array's leading dimensions."""
+    return (
+        tree if old == new else jax.tree.map(lambda a: a.reshape(new + a.shape[len(old) :]), tree)
+    )
 
 
 def _split_choices(stats: Any) -> tuple[Any, Any]:

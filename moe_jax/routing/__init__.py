@@ -8,28 +8,3 @@ from moe_jax.routing.losses import RouterStats, RouterTotals, orthogonal_loss
 from moe_jax.routing.per_token import require_per_token
 from moe_jax.routing.route import Routing, count_routing, gate, route, route_tokens, router_logits
 from moe_jax.routing.selectors import default_hash_table
-
-__all__ = [
-    "Candidates",
-    "Capacity",
-    "Groups",
-    "RouterConfig",
-    "RouterStats",
-    "RouterTotals",
-    "Routing",
-    "Selector",
-    "check_choices",
-    "check_hash_table",
-    "count_routing",
-    "default_hash_table",
-    "gate",
-    "next_expert_bias",
-    "no_quantiles",
-    "orthogonal_loss",
-    "require_per_token",
-    "route",
-    "route_tokens",
-    "router_logits",
-    "row_keys",
-    "update_expert_bias",
-]

@@ -4,19 +4,3 @@ from moe_jax.sharding.layout import Context, Layout
 from moe_jax.sharding.mesh import Axes, make_mesh, place, replicated, simulate_devices
 from moe_jax.sharding.params import ShardedModule, Split, gather_weights, weight_shardings
 from moe_jax.sharding.shard_map import Results, run_sharded
-
-__all__ = [
-    "Axes",
-    "Context",
-    "Layout",
-    "Results",
-    "ShardedModule",
-    "Split",
-    "gather_weights",
-    "make_mesh",
-    "place",
-    "replicated",
-    "run_sharded",
-    "simulate_devices",
-    "weight_shardings",
-]
