@@ -1,10 +1,12 @@
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from moe_jax import InputError
 from moe_jax.documents import find_documents
 from moe_jax.kernels.attention import Causal, dense_attention
 from moe_jax.kernels.chunks import Span
@@ -72,3 +74,19 @@ def test_the_libraries_kernels(back_end, pattern, monkeypatch):
         actual = jax.block_until_ready(value_and_grads(partial(attend, back_end), *operands))
     expected = value_and_grads(partial(attend, "reference"), *operands)
     assert_agrees(actual, expected, back_end)
+
+
+def test_a_float32_sink_beside_bfloat16_gets_its_gradient_from_splash():
+    def loss(sink):
+        qkv, span = (jnp.asarray(x, jnp.bfloat16) for x in inputs(128)), Span(0, np.arange(1, 129))
+        options = {"sink": sink, "causal": Causal(None, None), "implementation": "splash"}
+        return dense_attention(*qkv, span, **options).astype(jnp.float32).sum()
+
+    chex.assert_type(jax.eval_shape(jax.grad(loss), normal(3, 4)), jnp.float32)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(InputError, match=r"span\.stop must be integers of shape \(2, 5\)"):
+        dense_attention(*inputs(5), Span(0, np.arange(4)))
+    with pytest.raises(InputError, match="scale must be a Python number"):
+        jax.jit(lambda scale: dense_attention(*inputs(5), Span(0, 5), scale=scale))(1.0)

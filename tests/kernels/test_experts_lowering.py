@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
-from moe_jax import ExpertMatrices, InputError, MoE, RouterConfig, apply_experts
+from moe_jax import ExpertMatrices, InputError, MoE, RouterConfig, apply_experts, grouped_matmul
 from moe_jax._compat import has_mosaic_gpu
 
 
@@ -30,6 +30,10 @@ def lower(kind, platform, dtype=jnp.bfloat16, tokens=4096, implementation=None):
     up, down = shape((16, 2048, 768), dtype), shape((16, 768, 2048), dtype)
     choices = shape((tokens, 8), jnp.int32), shape((tokens, 8), jnp.float32)
     args = shape((tokens, 2048), dtype), *choices, ExpertMatrices(up, up, down)
+    return lowered_for(kind, platform, gradient, *args)
+
+
+def lowered_for(kind, platform, gradient, *args):
     device = AbstractDevice(device_kind=kind, num_cores=1, platform=platform)
     mesh = AbstractMesh((1,), ("x",), (AxisType.Auto,), abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh), jax.default_matmul_precision("default"):
@@ -76,6 +80,29 @@ def test_the_kernels_lower_inside_the_exchange_under_remat(kind, platform, devic
         gradient = jax.grad(jax.checkpoint(lambda moe, x: moe(x)[0].astype(jnp.float32).var()))
         text = jax.jit(gradient).trace(moe, x).lower(lowering_platforms=(platform,)).as_text()
     assert {"tpu": "tpu_custom_call", "cuda": "mosaic_gpu"}[platform] in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "platform", "call"),
+    [
+        ("TPU v5p", "tpu", "tpu_custom_call"),
+        ("NVIDIA H100", "cuda", "mosaic_gpu"),
+        ("NVIDIA A100", "cuda", "dot_general"),
+    ],
+)
+def test_the_grouped_matmul_alone_takes_the_same_kernels(kind, platform, call):
+    if call == "mosaic_gpu" and not has_mosaic_gpu():
+        pytest.skip("Mosaic GPU needs jax 0.11.2")
+
+    def gradient(rows, matrices, sizes):
+        y, pull_back = jax.vjp(lambda *x: grouped_matmul(*x, sizes), rows, matrices)
+        return pull_back(y)
+
+    shape = jax.ShapeDtypeStruct
+    args = shape((1000, 256), jnp.bfloat16), shape((8, 256, 128), "f4"), shape((8,), "i4")
+    text = lowered_for(kind, platform, gradient, *args)
+    assert call in text
+    assert ("dot_general" in text) == (call == "dot_general")
 
 
 def test_a_kernel_refuses_offsets_past_int32():

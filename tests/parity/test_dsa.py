@@ -4,8 +4,9 @@ import pytest
 import torch
 import transformers
 
-from tests.parity.checkpoints import EAGER, LATENT, build_model, stored
-from tests.parity.harness import TOKENS, Family, compare_logits_and_gradients
+from moe_jax.hf import pretrained_config
+from tests.parity.checkpoints import EAGER, LATENT, build_model, stored, their_config
+from tests.parity.harness import TOKENS, Family, compare_logits_and_gradients, count
 
 # With few index heads all ReLUs are often off, and transformers breaks such ties by length.
 SPARSE = LATENT | {"index_n_heads": 24, "index_head_dim": 6, "index_topk": 7}
@@ -78,6 +79,14 @@ class TestGlm5Next(Family):
     }
     published = {"text_config": {"index_kpool": 4}}
     parameters = 313e9  # GLM-5.3-Flash's 320 billion include an MTP layer of 7.
+
+    @pytest.mark.slow
+    def test_the_published_size_is_transformers_to_the_parameter(self, published_folder):
+        config = their_config(self.model_type, self.published).text_config
+        with torch.device("meta"):
+            body = transformers.AutoModel.from_config(config)
+        expected = body.num_parameters() + config.vocab_size * config.hidden_size
+        assert count(pretrained_config(published_folder)) == expected
 
     def logits_of_new(self, folder):
         """transformers has a class for this text model alone, but none with the head."""

@@ -49,4 +49,6 @@ class Kernels(CausalKernel):
         kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
         segments = None if documents is None else splash.SegmentIds(documents, documents)
         queries = (queries.astype(jnp.float32) * scale).astype(queries.dtype)
+        # Splash gives the sink's gradient in the queries' dtype.
+        sink = None if sink is None else sink.astype(queries.dtype)
         return kernel(queries, keys, values, segments, sink).swapaxes(0, 1)
