@@ -12,8 +12,8 @@ from pathlib import Path
 ON_CPU = {
     "JAX_PLATFORMS": "cpu",
     "TPU_SKIP_MDS_QUERY": "1",
-    # These tests spend their time compiling, and unoptimised code compiles faster.
-    "XLA_FLAGS": "--xla_backend_optimization_level=0"
+    # These tests spend their time compiling, and unoptimised code in one piece compiles faster.
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     + " --xla_cpu_use_fusion_emitters=false" * version("jax").startswith("0.10."),
 }
 UNSET = [name for name in ON_CPU if name not in os.environ]
