@@ -1,6 +1,6 @@
 """Each recurrent layer, forward plus backward in float32, against transformers' layer.
 
-    python -m benchmarks.recurrent [KIND ...] [--cpu-time]
+    python -m benchmarks.recurrent [KIND ...] [--cpu-time] [--rounds N]
 
 The widths are Qwen3.5-0.8B's and Granite-4.0-H-350M's. KDA has half of the first's width and 2
 heads, as transformers takes over 1 GiB for each.
@@ -21,9 +21,9 @@ from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDelta
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
 import moe_jax as mj
-from benchmarks.timing import compile_call, describe_machine, in_new_process
+from benchmarks.timing import compile_call, describe_machine
 
-LENGTH, ROUNDS = 4096, 3
+LENGTH = 4096
 LAYERS = {
     "gated_deltanet": (
         mj.GatedDeltaNetConfig(num_heads=16),
@@ -59,11 +59,9 @@ def theirs(kind):
     return lambda: layer(x).square().sum().backward()
 
 
-def seconds(name, kind, in_cpu_time):
-    transformers.logging.set_verbosity_error()
-    call = ours(kind, LENGTH)[0] if name == "moe_jax" else theirs(kind)
-    clock, times = time.process_time if in_cpu_time else time.perf_counter, []
-    for _ in range(1 + ROUNDS):
+def seconds(call, clock, rounds):
+    times = []
+    for _ in range(1 + rounds):
         start = clock()
         call()
         times.append(clock() - start)
@@ -74,14 +72,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(LAYERS))
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is shared")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    transformers.logging.set_verbosity_error()
     print(describe_machine())
     for kind in args.kinds:
-        own, other = (
-            in_new_process(seconds, name, kind, args.cpu_time)
-            for name in ("moe_jax", "transformers")
-        )
-        short, long = (ours(kind, length)[1] for length in (LENGTH, 10 * LENGTH))
+        (call, short), (_, long) = (ours(kind, length) for length in (LENGTH, 10 * LENGTH))
+        own, other = (seconds(x, clock, args.rounds) for x in (call, theirs(kind)))
         print(
             f"{kind}, {LENGTH} tokens: {own:.2f} s, transformers {other:.2f} s, {other / own:.1f}x;"
             f" temporaries {short:.0f} MiB, and {long / short:.1f}x that at ten times the length",

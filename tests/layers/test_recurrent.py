@@ -22,7 +22,6 @@ CONFIGS = {
 }
 X = normal(0, 1, 45, 16)
 every_kind = pytest.mark.parametrize("kind", CONFIGS)
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @functools.cache
@@ -68,9 +67,6 @@ def test_decoding_equals_the_full_pass_wherever_padding_stands(kind):
         ("gated_deltanet", {"context": 2, "tensor": 4}, True, 37),
         ("kda", {"context": 4, "fsdp": 2}, False, 7),  # A piece is shorter than the convolution.
         ("mamba2", {"context": 2, "tensor": 2, "expert": 2}, True, 37),
-        slow("gated_deltanet", {"data": 2, "fsdp": 2, "tensor": 2}, False, 37),
-        slow("kda", {"context": 2, "tensor": 4}, True, 150),
-        slow("mamba2", {"context": 8}, True, 13),
     ],
 )
 def test_a_mesh_gives_the_outputs_and_gradients_of_one_device(kind, sizes, zigzag, length):
@@ -88,10 +84,7 @@ def test_a_mesh_gives_the_outputs_and_gradients_of_one_device(kind, sizes, zigza
         assert_close(run(), expected)
 
 
-@pytest.mark.parametrize(
-    ("kind", "sizes"),
-    [("gated_deltanet", {}), slow("kda", {"context": 2}), slow("mamba2", {"context": 4})],
-)
+@pytest.mark.parametrize(("kind", "sizes"), [("gated_deltanet", {})])
 def test_batch_invariant_decoding_gives_the_bits_of_training(kind, sizes):
     dense = {"router": None, "d_dense": 8, "num_layers": 1}
     config = dataclasses.replace(GROUPED, attention=CONFIGS[kind], **dense)

@@ -6,6 +6,7 @@ import pytest
 
 from moe_jax.errors import InputError
 from moe_jax.hf import pretrained_config
+from tests.layers import test_recurrent
 from tests.parity import checkpoints
 from tests.parity.checkpoints import LATENT, build_model
 from tests.parity.harness import Family, compare_logits_and_gradients, compare_loss
@@ -104,6 +105,7 @@ class TestQwen35Moe(Qwen):
     shipped = "qwen3_5_35b"
 
 
+@pytest.mark.slow  # Its parts are all in the two beside it.
 class TestQwen35(Qwen):
     model_type = "qwen3_5"
     tiny = {"text_config": QWEN | {"attention_bias": True}, "vision_config": VISION}
@@ -116,6 +118,10 @@ class TestQwen3Next(Qwen):
     tiny = QWEN_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False, "linear_conv_kernel_dim": 3}
     published, parameters = {}, 79.67e9  # Qwen3-Next-80B-A3B.
     shipped = "qwen3_next_80b"
+
+    @pytest.mark.slow  # Qwen3.5 decodes with the same layers.
+    def test_cached_decoding(self, theirs, tmp_path):
+        super().test_cached_decoding(theirs, tmp_path)
 
 
 class TestGraniteMoeHybrid(Hybrid):
@@ -198,6 +204,25 @@ def test_two_layers_at_published_widths(model_type, settings, tmp_path):
     compare_logits_and_gradients(theirs, tmp_path, [[150], [70, 75]])
     compare_loss(theirs, tmp_path)
     Family().test_cached_decoding(theirs, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("gated_deltanet", {"data": 2, "fsdp": 2, "tensor": 2}, False, 37),
+        ("kda", {"context": 2, "tensor": 4}, True, 150),
+        ("mamba2", {"context": 8}, True, 13),
+    ],
+)
+def test_more_meshes(case):
+    test_recurrent.test_a_mesh_gives_the_outputs_and_gradients_of_one_device(*case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [("kda", {"context": 2}), ("mamba2", {"context": 4})])
+def test_batch_invariance_under_context_parallelism(case):
+    test_recurrent.test_batch_invariant_decoding_gives_the_bits_of_training(*case)
 
 
 @pytest.mark.parametrize(
