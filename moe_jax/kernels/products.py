@@ -99,10 +99,14 @@ def exact_project(
     return jnp.matmul(x.astype(jnp.float32), matrix, precision=lax.Precision.HIGHEST)
 
 
+def _exact_matrix_gradient(dy: Array, rows: Array) -> Array:
+    return _in_three_parts(rows.T, dy)
+
+
 @partial(
     bilinear,
     left_gradient=partial(_rows_gradient, jnp.bfloat16),  # It is rounded to that in any case.
-    right_gradient=lambda dy, rows: _in_three_parts(rows.T, dy),
+    right_gradient=_exact_matrix_gradient,
 )
 def _in_three_parts(rows: Array, matrix: Array) -> Array:
     """A float32 is the sum of three bfloat16s, which tensor cores multiply exactly."""

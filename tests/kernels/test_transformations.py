@@ -134,8 +134,10 @@ def one_by_one(operation):
 
 
 @on_cpu
-@pytest.mark.parametrize("name", MAPS)
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(
+    ("operation", "name"),  # `pmap` is an unchecked `shard_map`, so one operation stands for all.
+    [(x, name) for x in OPERATIONS for name in MAPS if name != "pmap" or x is experts],
+)
 def test_gradients_through_maps_under_strict_promotion(operation, name):
     mapped = MAPS[name](scalar(operation, None, jnp.bfloat16))
     gradient = jax.jit(jax.value_and_grad(lambda xs, w: mapped(xs, w).sum(), (0, 1)))

@@ -12,9 +12,17 @@ from tests.parity.harness import TOKENS, Family, compare_logits_and_gradients, c
 SPARSE = LATENT | {"index_n_heads": 24, "index_head_dim": 6, "index_topk": 7}
 
 
-class TestDeepseekV32(Family):
+class SlowDecoding(Family):
+    """GLM-5's case, and the layer's own tests, decode through the same code."""
+
+    @pytest.mark.slow
+    def test_cached_decoding(self, theirs, tmp_path):
+        super().test_cached_decoding(theirs, tmp_path)
+
+
+class TestDeepseekV32(SlowDecoding):
     model_type, shipped = "deepseek_v32", "deepseek_v32"
-    tiny = SPARSE | {"num_hidden_layers": 2, "first_k_dense_replace": 0}
+    tiny = SPARSE | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
     published, parameters = {}, 671e9
 
 
@@ -30,7 +38,7 @@ class TestGlmMoeDsa(Family):
         compare_logits_and_gradients(build_model(self.model_type, settings), tmp_path)
 
 
-class TestHyV4(Family):
+class TestHyV4(SlowDecoding):
     model_type = "hy_v4"
     tiny = {key: value for key, value in SPARSE.items() if key != "first_k_dense_replace"} | {
         "num_hidden_layers": 2,
@@ -52,7 +60,7 @@ class TestHyV4(Family):
     parameters = 770e9
 
 
-class TestGlm5Next(Family):
+class TestGlm5Next(SlowDecoding):
     model_type, shipped = "glm5_next", "glm53_flash"
     tiny = {
         "text_config": {key: value for key, value in SPARSE.items() if "rope_" not in key}

@@ -22,7 +22,8 @@ _KDA_KEYS = {**KDA_KEYS, "gate_lower_bound": "linear_lower_bound"}
 
 def _read_kda(settings: common.Settings) -> KDAConfig:
     own = settings.get("linear_attn_config")
-    heads, dim, width, bound = ((own or {}).get(k, settings[x]) for k, x in _KDA_KEYS.items())
+    found: Any = [(own or {}).get(key, settings[outer]) for key, outer in _KDA_KEYS.items()]
+    heads, dim, width, bound = found
     if bound is None and own is not None and own.get("safe_gate", True):
         bound = -5.0
     limit = None if bound is None else -bound

@@ -74,7 +74,7 @@ def _grouped_matmul(
     if implementation == "reference" or not (rows.size and matrices.size):
         return reference.grouped_matmul(*operands)
 
-    def in_groups(kernel: Any, *operands: Array) -> Array:
+    def in_groups(kernel: Any, *operands: Any) -> Array:
         if kernel:
             _require_fit(kernel, rows.dtype, len(rows), len(matrices), max(matrices.shape[1:]))
         return sorted_rows.matmul(kernel or BatchedMatmuls(), *operands)

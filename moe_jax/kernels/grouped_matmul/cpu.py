@@ -1,6 +1,7 @@
 """The CPU path: expert by expert, with gather, matmuls and scatter on one tile in cache."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -64,7 +65,7 @@ class _OneTile(NamedTuple):
 
 def apply_layer(*operands: Any, layer: Array) -> Array:
     """The forward pass with one layer of matrices [layers, experts, ...]."""
-    return _forward(*operands, layer=(layer,))[0]
+    return partial(_forward, layer=(layer,))(*operands)[0]
 
 
 def _forward(
@@ -91,9 +92,9 @@ def _forward(
             rows, weight = Rows(tile.gather(x, k)), tile.gather(weights.ravel())
             matmuls = _OneTile(*layers, weight)
             outputs, projections = passes.forward(matmuls, rows, weight, own, activation)
-            projections = as_bits(matmuls.join(projections), x.dtype)
+            joined = as_bits(matmuls.join(projections), x.dtype)
             # A last tile spills onto the next visit's rows, which that visit then writes.
-            saved = lax.dynamic_update_slice_in_dim(saved, projections, tile.start, 0)
+            saved = lax.dynamic_update_slice_in_dim(saved, joined, tile.start, 0)
             return tile.scatter_add(y, outputs, k), saved
 
         return visit.over_tiles(run_tile, carry)

@@ -1,6 +1,7 @@
 """The accelerator path: sort the assignments by expert, then six grouped matmuls."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from jaxtyping import Array, Float, Int
@@ -108,5 +109,5 @@ apply_experts = with_backward_pass(
     _forward,
     _backward,
     static_argnums=(5, 6, 7),
-    primal=lambda *operands: _forward(*operands, False)[0],
+    primal=lambda *operands: partial(_forward, save=False)(*operands)[0],
 )

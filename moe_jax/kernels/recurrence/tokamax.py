@@ -9,8 +9,8 @@ from jaxtyping import Array
 from tokamax.ops import tpu
 
 from moe_jax.kernels.common import pad_to_multiples
+from moe_jax.kernels.external import differentiable_without_types
 from moe_jax.kernels.recurrence.reference import State, Tokens
-from moe_jax.manual_axes import differentiable_without_types
 
 CHUNK, LANES = 64, 128
 STRONGEST = -50.0

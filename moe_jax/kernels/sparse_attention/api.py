@@ -55,7 +55,8 @@ def sparse_attention(
     Returns:
         [batch, seq, heads, d_value] in the queries' dtype.
     """
-    keys, values = (x[:, :, None] if x is not None and x.ndim == 3 else x for x in (keys, values))
+    keys = keys[:, :, None] if keys.ndim == 3 else keys
+    values = values[:, :, None] if values is not None and values.ndim == 3 else values
     check_heads(queries, keys, keys if values is None else values, sink)
     (batch, length, heads, _), kv_heads = queries.shape, keys.shape[2]
     require(

@@ -37,10 +37,9 @@ class PaddedPasses(Kernel, abc.ABC):
             self.tiled_backward, self._pad(operands), *per_head, doutput, scale=scale
         )
         like = operands.queries, operands.window_kv, operands.entries
-        dqueries, dwindow, dentries = (
-            None if x is None else trim_to(d, x.shape) for d, x in zip(found, like, strict=True)
-        )
-        return Gradients(dqueries, dwindow, dentries, baseline)
+        pairs: Any = zip(found, like, strict=True)
+        trimmed: Any = [None if x is None else trim_to(d, x.shape) for d, x in pairs]
+        return Gradients(trimmed[0], trimmed[1], trimmed[2], baseline)
 
     def _pad(self, operands: Operands) -> Operands:
         operands = operands.with_window()

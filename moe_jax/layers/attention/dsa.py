@@ -120,7 +120,8 @@ class SparseLatentAttention(LatentAttention):
         own_latents = self._latents(x, ctx.documents.position)
         (latents,), _, next_cache = keys_so_far(ctx, _part(cache, slice(1)), own_latents)
 
-        choices, stats = ctx.earlier_choices, None
+        choices: Any = ctx.earlier_choices
+        stats = None
         if config.has_indexer:
             index, visible, indexed = self.indexer(x, query_latent, ctx, _part(cache, slice(1, 3)))
             _, choices = select(index, visible, config.num_choices, ctx, self.implementation)
