@@ -92,7 +92,7 @@ class RoutedLayer(Layer):
                 routing = _checked(routing, tokens, self.config)
             if key is None and rngs is not None:
                 key = rngs.noise()
-            elif key is None and isinstance(router, NoiseSource):
+            elif key is None and hasattr(router, "_next_key"):
                 key = router._next_key(train)
         by_token = {"token_ids": token_ids, "replay": replay, "routing": routing}
         return self._call(x, segment_ids, by_token, key=key, train=train, record=record)
