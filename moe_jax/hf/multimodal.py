@@ -9,7 +9,7 @@ from typing import Any
 
 from moe_jax.errors import require
 
-WHOLE = "multimodal_config"
+WHOLE = "moe_jax_whole_config"
 SHARED_KEYS = ("tie_word_embeddings", "eos_token_id", "quantization_config", "dtype", "torch_dtype")
 """These may stand beside `text_config`, and then hold for the text model too."""
 PREFIXES = ("language_model.", "model.language_model.", "model.text_model.")
@@ -20,7 +20,7 @@ OTHER_FILES = ("*.json", "*.jinja", "*.py", "*.txt", "*.md", "*.model", "LICENSE
 def text_settings(whole: Mapping[str, Any]) -> dict[str, Any]:
     """Of any config.json."""
     if (text := whole.get("text_config")) is None:
-        return dict(whole)
+        return {key: value for key, value in whole.items() if key != WHOLE}
     require(isinstance(text, dict), f"config.json: text_config must be an object, got {text!r}")
     shared = {key: whole[key] for key in SHARED_KEYS if whole.get(key) is not None}
     return {"model_type": f"{whole.get('model_type')}_text", **text, **shared, WHOLE: whole}

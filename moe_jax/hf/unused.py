@@ -36,7 +36,8 @@ CHECKSUM, PREFIX, FILE = "crc32", "text_prefix", "file:"
 
 def is_unused(settings: Settings, config: ModelConfig, prefix: str) -> Callable[[str], bool]:
     """Tells these tensors by name. Any other that the model does not take is an error."""
-    first, count = config.num_layers, settings.get("num_nextn_predict_layers") or 0
+    first = settings.get("num_hidden_layers") or config.num_layers
+    count = settings.get("num_nextn_predict_layers") or 0
     layers = (f"model.layers.{layer}." for layer in range(first, first + count))
     starts = "mtp.", "model.mtp.", "model.mtp_", *layers
     drafts = tuple(with_prefix(start, prefix) for start in starts)

@@ -127,3 +127,10 @@ def test_a_text_model_that_became_another_family_is_exported_alone(tmp_path, cap
     assert "the text model alone" in caplog.text
     assert settings_of(tmp_path / "out")["model_type"] == "mixtral"
     chex.assert_trees_all_equal(nnx.state(mj.load_pretrained(tmp_path / "out")), nnx.state(model))
+
+
+def test_a_layer_that_the_config_leaves_out_is_not_taken_for_a_draft(tmp_path):
+    write(tmp_path, GRANITE_SETTINGS | {"num_nextn_predict_layers": 1}, granite_tensors())
+    shorter = dataclasses.replace(pretrained_config(tmp_path), num_layers=1)
+    with pytest.raises(mj.InputError, match=r"unused: model\.layers\.1\."):
+        mj.load_pretrained(tmp_path, config=shorter)
