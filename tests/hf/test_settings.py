@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import json
 import math
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -11,8 +13,10 @@ from hypothesis import strategies as st
 
 import moe_jax as mj
 from moe_jax.hf import training
+from moe_jax.hf.families import FAMILIES
 from moe_jax.hf.fit import differences, fitting_settings
 from moe_jax.hf.settings import read_config
+from moe_jax.train.config.load import shipped_names
 from tests.helpers import COMPRESSED, GROUPED, V4
 from tests.hf.checkpoints import GRANITE_SETTINGS, V4_SETTINGS
 
@@ -163,3 +167,10 @@ def test_any_model_has_settings_that_give_it_back_or_is_told_why_not(config):
         assert "no family" in str(error)
     else:
         assert not differences(read_config("", json.loads(json.dumps(settings))), config)
+
+
+def test_the_manual_lists_every_family_and_shipped_config():
+    docs = Path(__file__).parents[2] / "docs"
+    for page, names in [("checkpoints.md", FAMILIES), ("training.md", shipped_names())]:
+        listed = re.findall(r"`(\w+)`", (docs / page).read_text("utf-8"))
+        assert not {name.removesuffix("_text") for name in names} - {*listed}

@@ -7,7 +7,7 @@ from moe_jax.hf.families import common
 from moe_jax.hf.families.attention import read_attention, rope_parameters, write_attention
 from moe_jax.hf.families.mixtral import MIXTRAL_TENSORS
 from moe_jax.hf.sources import Source, as_is
-from moe_jax.layers.rope import LongRope
+from moe_jax.layers.rope import LongRope, Rope
 from moe_jax.models.config import ModelConfig
 from moe_jax.routing.selectors import SPARSEMIXER_EPSILON
 
@@ -31,12 +31,11 @@ def _read(settings: common.Settings) -> ModelConfig:
         common.require_settings(parameters, rope_type="default", type="default")
     plain = {**settings, "rope_scaling": {**parameters, "rope_type": "default"}}
     attention = read_attention(plain, window=settings.get("sliding_window"))
+    rope = dataclasses.replace(attention.rope or Rope(), long=long)
     router = {"select": "sparsemixer", "normalize": False, "jitter": settings["input_jitter_noise"]}
     return common.read_decoder(
         {**settings, "router_jitter_noise": None},
-        attention=dataclasses.replace(
-            attention, rope=dataclasses.replace(attention.rope, long=long)
-        ),
+        attention=dataclasses.replace(attention, rope=rope),
         router=common.read_router(settings, "num_local_experts", **router),
         d_expert=settings["intermediate_size"],
         norm="layer",
