@@ -13,7 +13,7 @@ from moe_jax.errors import require, require_ids
 from moe_jax.hf.quantized import Tensor
 from moe_jax.hf.sources import Source
 from moe_jax.hf.tensors import copy_finite
-from moe_jax.kernels.products import as_bits
+from moe_jax.kernels.matmuls import as_bits
 from moe_jax.models.names import Named
 from moe_jax.routing import RouterConfig
 

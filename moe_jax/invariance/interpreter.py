@@ -27,7 +27,7 @@ def is_batch_invariant() -> bool:
 def batch_invariantly(function: Callable[[], Tree]) -> Tree:
     """`function()`, without a gradient.
 
-    The left operand of each product must be the one that holds the tokens.
+    The left operand of each matmul must be the one that holds the tokens.
     """
     with _is_tracing(True):
         traced, result = jax.make_jaxpr(function, return_shape=True)()

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.kernels.chunks import Masked, Span, add_rows, chunk_budget, even_chunk, slice_rows
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.devices import device_class
-from moe_jax.kernels.products import product
+from moe_jax.kernels.matmuls import einsum
 
 Carry = TypeVar("Carry")
 
@@ -32,14 +32,14 @@ class Block(NamedTuple):
         return slice_rows(table, self.start, self.mask.shape[-1])
 
     def dot(self, heads: Array, keys: Array) -> Float[Array, "batch seq heads keys"]:
-        return product("bqhd,bkd->bqhk", heads, keys)
+        return einsum("bqhd,bkd->bqhk", heads, keys)
 
     def mix(self, weights: Array, keys: Array) -> Float[Array, "batch seq heads d"]:
-        return product("bqhk,bkd->bqhd", weights.astype(keys.dtype), keys)
+        return einsum("bqhk,bkd->bqhd", weights.astype(keys.dtype), keys)
 
     def scatter(self, table: Array, weights: Array, heads: Array) -> Array:
         """Adds to each key's row the weighted sum of the heads that read it."""
-        rows = product("bqhk,bqhd->bkd", weights.astype(heads.dtype), heads)
+        rows = einsum("bqhk,bqhd->bkd", weights.astype(heads.dtype), heads)
         return add_rows(table, self.start, rows)
 
 
@@ -53,13 +53,13 @@ class Gathered(NamedTuple):
         return table.at[self._index(table)].get(mode="fill", fill_value=0)
 
     def dot(self, heads: Array, keys: Array) -> Float[Array, "batch seq heads keys"]:
-        return product("bqhd,bqkd->bqhk", heads, keys)
+        return einsum("bqhd,bqkd->bqhk", heads, keys)
 
     def mix(self, weights: Array, keys: Array) -> Float[Array, "batch seq heads d"]:
-        return product("bqhk,bqkd->bqhd", weights.astype(keys.dtype), keys)
+        return einsum("bqhk,bqkd->bqhd", weights.astype(keys.dtype), keys)
 
     def scatter(self, table: Array, weights: Array, heads: Array) -> Array:
-        rows = product("bqhk,bqhd->bqkd", weights.astype(heads.dtype), heads)
+        rows = einsum("bqhk,bqhd->bqkd", weights.astype(heads.dtype), heads)
         return table.at[self._index(table)].add(rows, mode="drop")
 
     def _index(self, table: Array) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.products import project
+from moe_jax.kernels.matmuls import project
 from moe_jax.kernels.tags import tag
 from moe_jax.layers.layer import Init
 from moe_jax.layers.lora import Adapter

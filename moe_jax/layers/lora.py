@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax.errors import require, require_choice, require_integers, require_numbers
-from moe_jax.kernels.products import project
+from moe_jax.kernels.matmuls import project
 from moe_jax.layers.layer import Init
 from moe_jax.sharding import Axes, ShardedModule
 from moe_jax.sharding.params import sharding_of

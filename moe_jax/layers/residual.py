@@ -23,7 +23,7 @@ from jaxtyping import Array, Float
 from moe_jax._compat import standard_promotion
 from moe_jax.errors import require_choice, require_integers, require_numbers
 from moe_jax.kernels.devices import device_class
-from moe_jax.kernels.products import exact_project
+from moe_jax.kernels.matmuls import exact_project
 from moe_jax.kernels.tags import tag
 from moe_jax.layers.layer import Init
 from moe_jax.layers.linear import RMSNorm, inverse_rms

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax._compat import standard_promotion
-from moe_jax.kernels.products import exact_project
+from moe_jax.kernels.matmuls import exact_project
 
 
 def gating_matmul(x: Array, kernel: Array, dtype: str) -> Array:

@@ -14,7 +14,7 @@ from moe_jax.kernels.chunked_sum import sum_over_chunks
 from moe_jax.kernels.chunks import MASKED, even_chunk
 from moe_jax.kernels.common import ceil_div, pad_axis, pick, round_up
 from moe_jax.kernels.devices import device_class
-from moe_jax.kernels.products import product, project
+from moe_jax.kernels.matmuls import einsum, project
 from moe_jax.manual_axes import vary_together
 from moe_jax.sharding.layout import Layout
 
@@ -114,7 +114,7 @@ class Vocabulary(NamedTuple):
     def _logits(self, hidden: Array) -> Array:
         if is_batch_invariant():  # A batch-invariant matmul would copy the transposed table.
             rows, table = hidden.reshape(-1, hidden.shape[-1]), self.rows.astype(hidden.dtype)
-            logits = product("td,vd->tv", rows, table).reshape(*hidden.shape[:-1], -1)
+            logits = einsum("td,vd->tv", rows, table).reshape(*hidden.shape[:-1], -1)
         else:
             logits = project(hidden, self.rows.T)
         logits *= self.logit_scale

@@ -10,7 +10,7 @@ import pytest
 
 import moe_jax as mj
 from moe_jax.kernels.indexer import IndexInputs, Teacher, indexer_loss
-from moe_jax.kernels.products import project
+from moe_jax.kernels.matmuls import project
 from tests.helpers import assert_close, normal
 
 TOKEN = np.arange(6)

@@ -71,7 +71,8 @@ def call(layer, x, segment_ids=None):
 @pytest.mark.parametrize(
     ("config", "length"), [(PLAIN, 4), (POOLED, 13), (PLAIN, 27)], ids=["all", "mask", "gather"]
 )
-def test_each_form_equals_the_formula_with_the_indexers_loss(config, length):
+def test_each_form_equals_the_formula_with_the_indexers_loss(config, length, monkeypatch):
+    monkeypatch.setattr("moe_jax.kernels.support.MASKED_BLOCK", 4)
     layer, x = layer_of(config), normal(0, length, 8)
     assert_close(with_gradients(call, layer, x), with_gradients(by_formula, layer, x), 5e-5)
 

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 
 import moe_jax as mj
 from moe_jax.invariance import batch_invariantly, stage, without_invariance
-from moe_jax.kernels.products import product
+from moe_jax.kernels.matmuls import einsum
 from tests.helpers import assert_close, normal, value_and_grads
 
 
@@ -29,7 +29,7 @@ def test_a_token_has_the_same_bits_alone(spec, sizes, dtype):
     a, b = (jnp.asarray(normal(i, *map(size.get, name)), dtype) for i, name in enumerate(names))
 
     def function(a, b):
-        y = product(spec, a, b)
+        y = einsum(spec, a, b)
         return jax.nn.softmax(y * lax.rsqrt((y * y).mean(-1, keepdims=True) + 1) + 1)
 
     together = strict(function, a, b)

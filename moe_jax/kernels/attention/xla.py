@@ -20,7 +20,7 @@ from moe_jax.kernels.chunks import (
 )
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.document_blocks import KEY_BLOCK, DocumentBlock, over_document_blocks
-from moe_jax.kernels.products import product
+from moe_jax.kernels.matmuls import einsum
 from moe_jax.kernels.tags import tag
 
 
@@ -70,12 +70,12 @@ def _backward(scale: float, residuals: Any, doutput: Array) -> tuple[Any, ...]:
             dq, dkeys, dvalues = state
             k, v = (slice_rows(x, start, block, axis=2) for x in (all_keys, all_values))
             probabilities = jnp.exp(_logits(q, k, span.mask(start, block), scale) - log_mass)
-            dlogits = probabilities * (product("bgqd,bgkd->bgqk", dout, v) - baseline) * scale
+            dlogits = probabilities * (einsum("bgqd,bgkd->bgqk", dout, v) - baseline) * scale
             probabilities, dlogits = probabilities.astype(q.dtype), dlogits.astype(q.dtype)
             return (
-                dq + product("bgqk,bgkd->bgqd", dlogits, k),
-                add_rows(dkeys, start, product("bgqk,bgqd->bgkd", dlogits, q), axis=2),
-                add_rows(dvalues, start, product("bgqk,bgqd->bgkd", probabilities, dout), axis=2),
+                dq + einsum("bgqk,bgkd->bgqd", dlogits, k),
+                add_rows(dkeys, start, einsum("bgqk,bgqd->bgkd", dlogits, q), axis=2),
+                add_rows(dvalues, start, einsum("bgqk,bgqd->bgkd", probabilities, dout), axis=2),
             )
 
         dq, *dkv = span.over_blocks(block, add_block, (jnp.zeros_like(q, jnp.float32), *dkv))
@@ -134,13 +134,13 @@ def add_keys(
 ) -> RunningSoftmax:
     logits = _logits(q, k, mask, scale)
     return softmax.add(
-        logits, lambda weights: product("bgqk,bgkd->bgqd", weights.astype(v.dtype), v)
+        logits, lambda weights: einsum("bgqk,bgkd->bgqd", weights.astype(v.dtype), v)
     )
 
 
 def _logits(q: Array, k: Array, mask: Array, scale: float) -> Array:
     mask = jnp.repeat(mask, q.shape[2] // mask.shape[1], axis=1)
-    return jnp.where(mask[:, None], product("bgqd,bgkd->bgqk", q, k) * scale, MASKED)
+    return jnp.where(mask[:, None], einsum("bgqd,bgkd->bgqk", q, k) * scale, MASKED)
 
 
 def _by_head(x: Array, block: int) -> Array:

@@ -21,7 +21,7 @@ from moe_jax.kernels.grouped_matmul.schedule import (
     over_experts,
     tile_heights,
 )
-from moe_jax.kernels.products import as_bits, outer_product, product, project
+from moe_jax.kernels.matmuls import as_bits, einsum, outer_product, project
 from moe_jax.kernels.tags import tag
 
 
@@ -33,20 +33,20 @@ class _OneTile(NamedTuple):
     weights: Float[Array, " rows"]
 
     def up(self, x: Rows, epilogue: Epilogue, side_inputs: Sequence[Array]) -> Outputs:
-        joined = product("rd,df->rf", x.array, self.first_layer)
+        joined = einsum("rd,df->rf", x.array, self.first_layer)
         return epilogue(self.split(joined), side_inputs, self.weights[:, None])
 
     def down(self, hidden: Array) -> Array:
-        return product("rf,fd->rd", hidden, self.second_layer)
+        return einsum("rf,fd->rd", hidden, self.second_layer)
 
     def down_transposed(
         self, dy: Rows, epilogue: Epilogue, side_inputs: Sequence[Array]
     ) -> Outputs:
-        dhidden = product("rd,fd->rf", dy.array, self.second_layer)
+        dhidden = einsum("rd,fd->rf", dy.array, self.second_layer)
         return epilogue([dhidden], side_inputs, self.weights[:, None])
 
     def up_transposed(self, dprojections: Sequence[Array]) -> Array:
-        return product("rf,df->rd", self.join(dprojections), self.first_layer)
+        return einsum("rf,df->rd", self.join(dprojections), self.first_layer)
 
     def matrix_gradients(
         self, x: Rows, dprojections: Sequence[Array], hidden: Array, dy: Rows

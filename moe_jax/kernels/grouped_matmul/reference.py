@@ -12,7 +12,7 @@ from moe_jax.kernels.grouped_matmul.mlp import (
     ExpertMatrices,
     hidden_values,
 )
-from moe_jax.kernels.products import product
+from moe_jax.kernels.matmuls import einsum
 
 
 def apply_experts(
@@ -24,13 +24,13 @@ def apply_experts(
     activation: Activation,
 ) -> Float[Array, "tokens d_model"]:
     if extras.left is not None:
-        merge = partial(product, "ear,erb->eab")
+        merge = partial(einsum, "ear,erb->eab")
         updates = jax.tree.map(merge, extras.left, extras.right)
         matrices = jax.tree.map(jnp.add, jax.lax.stop_gradient(matrices), updates)
 
     def project(name: str, spec: str, rows: Array) -> Array:
         bias = getattr(extras.bias, name)[:, None] if extras.bias else 0
-        return product(spec, rows, getattr(matrices, name).astype(x.dtype)) + bias
+        return einsum(spec, rows, getattr(matrices, name).astype(x.dtype)) + bias
 
     gate = None if matrices.gate is None else project("gate", "td,edf->etf", x)
     hidden = hidden_values(activation, gate, project("up", "td,edf->etf", x))
@@ -45,5 +45,5 @@ def grouped_matmul(
     stops, row = jnp.cumsum(sizes)[:, None], jnp.arange(len(rows))
     is_own = (stops - sizes[:, None] <= row) & (row < stops)
     own_rows = jnp.where(is_own[..., None], rows, 0)
-    products = product("gra,gab->grb", own_rows, matrices.astype(rows.dtype))
+    products = einsum("gra,gab->grb", own_rows, matrices.astype(rows.dtype))
     return products.sum(0, where=is_own[..., None]).astype(rows.dtype)

@@ -20,7 +20,7 @@ from moe_jax.invariance.arithmetic import TILE
 from moe_jax.kernels.autodiff import forward_mode_only
 from moe_jax.kernels.common import ceil_div, round_up
 from moe_jax.kernels.grouped_matmul.sorting import flat_experts, group_sizes, stable_order
-from moe_jax.kernels.products import as_bits
+from moe_jax.kernels.matmuls import as_bits
 from moe_jax.manual_axes import vary_like
 
 Carry = TypeVar("Carry")

@@ -22,7 +22,7 @@ from moe_jax.kernels.grouped_matmul.schedule import (
     tile_heights,
 )
 from moe_jax.kernels.grouped_matmul.sorting import Groups, sort_into_groups
-from moe_jax.kernels.products import as_bits, outer_product, product
+from moe_jax.kernels.matmuls import as_bits, einsum, outer_product
 
 Sizes = Int[Array, " groups"]
 
@@ -72,7 +72,7 @@ def _matmul_in_a_loop(transpose: bool, rows: Array, matrices: Array, sizes: Arra
         matrix = expert_bits(matrices, visit.expert, rows.dtype).view(rows.dtype)
 
         def run_tile(tile: Tile, y: Array) -> Array:
-            results = as_bits(product(spec, tile.gather(rows), matrix), rows.dtype)
+            results = as_bits(einsum(spec, tile.gather(rows), matrix), rows.dtype)
             return y.at[tile.targets(y)].set(results, mode="drop")
 
         return visit.over_tiles(run_tile, y)

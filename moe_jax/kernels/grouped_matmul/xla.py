@@ -1,6 +1,6 @@
 """A grouped matmul from at most three batched matmuls, for GPUs without a kernel.
 
-`lax.ragged_dot` may compile to a dense product over all groups. Here groups are padded to
+`lax.ragged_dot` may compile to a dense matmul over all groups. Here groups are padded to
 tiles of half the mean load, so the work is about 1.5 times the rows under any routing.
 """
 
@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from moe_jax.kernels.common import ceil_div, round_up, take_rows
 from moe_jax.kernels.grouped_matmul.backend import Unfused
-from moe_jax.kernels.products import product
+from moe_jax.kernels.matmuls import einsum
 from moe_jax.manual_axes import vary_like
 
 
@@ -55,7 +55,7 @@ class BatchedMatmuls(Unfused):
         spec = "tra,tba->trb" if transpose else "tra,tab->trb"
 
         def one_pass(tile: tuple[Array, Array]) -> Array:
-            return product(spec, take_rows(rows, tile[1]), matrices[tile[0]]).astype(rows.dtype)
+            return einsum(spec, take_rows(rows, tile[1]), matrices[tile[0]]).astype(rows.dtype)
 
         padded = lax.map(one_pass, (tiles.group, tiles.rows))
         return padded.reshape(-1, padded.shape[-1])[tiles.slot_of_row]
@@ -64,7 +64,7 @@ class BatchedMatmuls(Unfused):
         tiles = _cut(len(left), sizes)
 
         def one_pass(total: Array, tile: tuple[Array, Array]) -> tuple[Array, None]:
-            per_tile = product("tra,trb->tab", take_rows(left, tile[1]), take_rows(right, tile[1]))
+            per_tile = einsum("tra,trb->tab", take_rows(left, tile[1]), take_rows(right, tile[1]))
             return total.at[tile[0]].add(per_tile, indices_are_sorted=True), None
 
         zeros = jnp.zeros((len(sizes), left.shape[1], right.shape[1]), jnp.float32)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from moe_jax.kernels.devices import device_class
-from moe_jax.kernels.products import product
+from moe_jax.kernels.matmuls import einsum
 
 Target = Literal["selected", "joint", "dense"]
 
@@ -42,4 +42,4 @@ def sum_heads(
 
 
 def all_scores(index: IndexInputs) -> Float[Array, "batch seq entries"]:
-    return sum_heads(product("bqhd,bkd->bqhk", index.queries, index.keys), index.weights)
+    return sum_heads(einsum("bqhd,bkd->bqhk", index.queries, index.keys), index.weights)

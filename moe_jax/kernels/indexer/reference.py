@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from moe_jax.kernels.chunks import MASKED, Span
 from moe_jax.kernels.indexer.inputs import IndexInputs, Teacher, all_scores
-from moe_jax.kernels.products import product
+from moe_jax.kernels.matmuls import einsum
 from moe_jax.kernels.support import Support, dense_mask
 
 
@@ -18,7 +18,7 @@ def select(index: IndexInputs, visible: Span, top_k: int) -> Array:
 
 def loss(index: IndexInputs, teacher: Teacher, support: Support, scale: float) -> Array:
     mask = dense_mask(support, index.keys.shape[1])
-    logits = product("bqhd,bkd->bqhk", teacher.queries, teacher.entries) * scale
+    logits = einsum("bqhd,bkd->bqhk", teacher.queries, teacher.entries) * scale
     logits = jnp.where(mask[:, :, None], logits, MASKED)
     normalizer = jnp.logaddexp(jax.nn.logsumexp(logits, axis=-1), teacher.local_log_mass)
     log_p = jax.nn.log_softmax(jax.nn.logsumexp(logits - normalizer[..., None], axis=2))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from moe_jax.kernels.chunks import MASKED
-from moe_jax.kernels.products import product
+from moe_jax.kernels.matmuls import einsum
 from moe_jax.kernels.sparse_attention.operands import Operands
 from moe_jax.kernels.support import dense_mask
 
@@ -18,9 +18,9 @@ def attend(operands: Operands, scale: float) -> tuple[Array, Array]:
         keys = jnp.concatenate([keys, entries], axis=1)
         mask = jnp.concatenate([mask, dense_mask(support, entries.shape[1])], axis=-1)
 
-    logits = jnp.where(mask[:, :, None], product("bqhd,bkd->bqhk", queries, keys) * scale, MASKED)
+    logits = jnp.where(mask[:, :, None], einsum("bqhd,bkd->bqhk", queries, keys) * scale, MASKED)
     sinks = jnp.broadcast_to(sink[:, None], (*logits.shape[:3], 1))
     logits = jnp.concatenate([sinks, logits], axis=-1)
     probabilities = jax.nn.softmax(logits)[..., 1:].astype(keys.dtype)
-    output = product("bqhk,bkd->bqhd", probabilities, keys).astype(queries.dtype)
+    output = einsum("bqhk,bkd->bqhd", probabilities, keys).astype(queries.dtype)
     return output, jax.nn.logsumexp(logits[..., : 1 + rows], axis=-1)

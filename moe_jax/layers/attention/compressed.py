@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.errors import require, require_choice, require_integers
 from moe_jax.invariance import without_invariance
 from moe_jax.kernels.indexer import Teacher
-from moe_jax.kernels.products import project_groups
+from moe_jax.kernels.matmuls import project_groups
 from moe_jax.kernels.sparse_attention import windowed_sparse_attention
 from moe_jax.kernels.tags import tag
 from moe_jax.layers.attention.compressor import Compressor, CompressorCache

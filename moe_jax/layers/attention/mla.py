@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from moe_jax.errors import require, require_choice, require_integers, require_numbers
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.attention import dense_attention
-from moe_jax.kernels.products import project_groups
+from moe_jax.kernels.matmuls import project_groups
 from moe_jax.layers.attention.kv_cache import KVCache, causal_pattern, causal_span, keys_so_far
 from moe_jax.layers.layer import Init, Layer, LayerConfig, model_split
 from moe_jax.layers.linear import Linear, RMSNorm

@@ -16,8 +16,8 @@ from moe_jax.kernels.devices import device_class
 from moe_jax.manual_axes import vary_together
 
 
-def product(spec: str, a: Array, b: Array) -> Array:
-    """An einsum. On CPU, bfloat16 is fast only if the result is float32."""
+def einsum(spec: str, a: Array, b: Array) -> Array:
+    """With a float32 result, which alone makes bfloat16 fast on a CPU."""
     left, right, result = spec.replace("->", ",").split(",")
     if set(left) & set(right) & set(result) and device_class() == "cpu":
         # jax 0.10 compiles some batched bfloat16 matmuls that it then cannot run.
@@ -35,14 +35,14 @@ def outer_product(
 ) -> Float[Array, "a b"]:
     """`left.T @ right`."""
     if left.dtype != jnp.bfloat16 or left.shape[1] % 64 or device_class() != "cpu":
-        return product("ra,rb->ab", left, right)
+        return einsum("ra,rb->ab", left, right)
     return _outer_in_strips(left, right)
 
 
 @partial(
     bilinear,
-    left_gradient=lambda dy, right: product("rb,ab->ra", right, dy),
-    right_gradient=lambda dy, left: product("ra,ab->rb", left, dy),
+    left_gradient=lambda dy, right: einsum("rb,ab->ra", right, dy),
+    right_gradient=lambda dy, left: einsum("ra,ab->rb", left, dy),
 )
 def _outer_in_strips(left: Array, right: Array) -> Array:
     # jax 0.10 has a bfloat16 kernel only for an untransposed left side. Transposing integers
@@ -50,7 +50,7 @@ def _outer_in_strips(left: Array, right: Array) -> Array:
     rows, width = left.shape
     strips = as_bits(left, left.dtype).reshape(rows, width // 64, 64).swapaxes(0, 1)
     strips = lax.optimization_barrier(lax.optimization_barrier(strips).swapaxes(1, 2))
-    return product("ar,rb->ab", strips.reshape(width, rows).view(left.dtype), right)
+    return einsum("ar,rb->ab", strips.reshape(width, rows).view(left.dtype), right)
 
 
 def project(x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"]) -> Float[Array, "*tokens b"]:
@@ -65,17 +65,17 @@ def project_groups(
 ) -> Float[Array, "batch seq groups b"]:
     """`project`, with a matrix for each group."""
     if device_class() == "cpu":  # There a batched matmul is in float32 anyway.
-        return product("bsgi,gio->bsgo", x, matrices)
+        return einsum("bsgi,gio->bsgo", x, matrices)
     return jax.vmap(project, (-2, 0), -2)(x, matrices)
 
 
 def _matmul(rows: Array, matrix: Array) -> Array:
-    return product("ra,ab->rb", rows, matrix.astype(rows.dtype))
+    return einsum("ra,ab->rb", rows, matrix.astype(rows.dtype))
 
 
 def _rows_gradient(dtype: Any, dy: Array, matrix: Array) -> Array:
     # Left in float32, the cotangent would promote both matmuls, at half the speed or less.
-    return product("rb,ab->ra", dy.astype(dtype), matrix.astype(dtype))
+    return einsum("rb,ab->ra", dy.astype(dtype), matrix.astype(dtype))
 
 
 def _matrix_gradient(dy: Array, rows: Array) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_jax.kernels import chunks, products
+from moe_jax.kernels import chunks, matmuls
 from moe_jax.kernels.chunked_sum import sum_over_chunks
 from moe_jax.kernels.common import pick
 from moe_jax.kernels.indexer import inputs
@@ -15,10 +15,10 @@ from tests.helpers import assert_close, normal, value_and_grads
 
 
 def test_an_exact_product_of_bfloat16_tokens_keeps_float32s_precision(monkeypatch):
-    monkeypatch.setattr(products, "device_class", lambda: "gpu")
-    monkeypatch.setattr(products, "product", _in_float32)  # A CPU lacks some bfloat16 products.
+    monkeypatch.setattr(matmuls, "device_class", lambda: "gpu")
+    monkeypatch.setattr(matmuls, "einsum", _in_float32)  # A CPU lacks some bfloat16 products.
     x, matrix = jnp.asarray(normal(0, 2, 9, 64), jnp.bfloat16), normal(1, 64, 5)
-    y, (dx, dmatrix) = value_and_grads(products.exact_project, x, matrix)
+    y, (dx, dmatrix) = value_and_grads(matmuls.exact_project, x, matrix)
     wide, dy = np.asarray(x, np.float64), normal(99, 2, 9, 5).astype(np.float64)
     assert_close((y, dmatrix), (wide @ matrix, np.einsum("bsa,bsc->ac", wide, dy)), 1e-6)
     assert_close(dx, dy @ matrix.T, 1e-2)
@@ -30,11 +30,11 @@ def _in_float32(spec, a, b):
 
 
 def test_an_accelerators_projection_by_groups(monkeypatch):
-    monkeypatch.setattr(products, "device_class", lambda: "gpu")
-    monkeypatch.setattr(products, "product", _in_float32)
+    monkeypatch.setattr(matmuls, "device_class", lambda: "gpu")
+    monkeypatch.setattr(matmuls, "einsum", _in_float32)
     x, matrices = normal(0, 2, 5, 3, 8), normal(1, 3, 8, 4)
     assert_close(
-        value_and_grads(products.project_groups, jnp.asarray(x, jnp.bfloat16), matrices),
+        value_and_grads(matmuls.project_groups, jnp.asarray(x, jnp.bfloat16), matrices),
         value_and_grads(partial(jnp.einsum, "bsga,gac->bsgc"), x, matrices),
         2e-2,
     )
@@ -66,7 +66,7 @@ def test_an_accelerators_recomputed_chunks(monkeypatch):
 
 def test_a_loop_over_chunks_casts_its_matrix_once():
     def term(matrix, chunk, _):
-        return jnp.sin(products.project(chunk, matrix)).sum()
+        return jnp.sin(matmuls.project(chunk, matrix)).sum()
 
     gradient = jax.grad(lambda *operands: sum_over_chunks(term, *operands, None), (0, 1))
     traced = jax.make_jaxpr(gradient)(normal(0, 5, 7), jnp.ones((2, 3, 5), jnp.bfloat16))
