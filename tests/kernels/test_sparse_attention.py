@@ -11,7 +11,7 @@ from moe_jax.kernels.choice import find_kernel
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.sparse_attention import windowed_sparse_attention
 from tests.helpers import assert_close, normal, value_and_grads
-from tests.kernels.back_ends import PALLAS, assert_agrees, cast, dtype_for, running
+from tests.kernels.back_ends import PALLAS, assert_agrees, cast, dtype_for, rounded, running
 
 
 def visible_entries(form, length, count):
@@ -158,3 +158,15 @@ def test_a_query_without_keys_gives_zeros_and_bad_arguments_are_named():
     ]:
         with pytest.raises(mj.InputError, match=message):
             mj.sparse_attention(*arguments)
+
+
+@pytest.mark.parametrize("back_end", PALLAS[:1])
+def test_the_hopper_kernel_without_a_window(back_end):
+    def attend(implementation, queries, keys):
+        queries, indices = queries.astype(dtype_for(implementation)), np.array([[[5, 0], [-1, -1]]])
+        return mj.sparse_attention(queries, keys, None, indices, implementation=implementation)
+
+    operands = rounded(back_end, (normal(0, 1, 2, 3, 8), normal(1, 1, 9, 8)))
+    with running(back_end):
+        actual = jax.block_until_ready(value_and_grads(partial(attend, back_end), *operands))
+    assert_agrees(actual, value_and_grads(partial(attend, "reference"), *operands), back_end)
