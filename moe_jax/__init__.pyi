@@ -14,6 +14,8 @@ from .kernels.sparse_attention import sparse_attention as sparse_attention
 from .layers.attention.compressed import CompressedAttentionConfig as CompressedAttentionConfig
 from .layers.attention.compressed import CompressedSparseAttention as CompressedSparseAttention
 from .layers.attention.compressor import Compressor as Compressor
+from .layers.attention.cross_layer import CandidateConfig as CandidateConfig
+from .layers.attention.cross_layer import CrossLayerAttentionConfig as CrossLayerAttentionConfig
 from .layers.attention.dsa import SparseLatentAttention as SparseLatentAttention
 from .layers.attention.dsa import SparseLatentAttentionConfig as SparseLatentAttentionConfig
 from .layers.attention.gqa import Attention as Attention
@@ -26,6 +28,7 @@ from .layers.attention.kv_cache import keys_so_far as keys_so_far
 from .layers.attention.mla import LatentAttention as LatentAttention
 from .layers.attention.mla import LatentAttentionConfig as LatentAttentionConfig
 from .layers.attention.token_indexer import TokenIndexerConfig as TokenIndexerConfig
+from .layers.engram import EngramConfig as EngramConfig
 from .layers.layer import Layer as Layer
 from .layers.layer import LayerConfig as LayerConfig
 from .layers.lora import LoRAConfig as LoRAConfig

@@ -10,12 +10,15 @@ from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
 from moe_jax.errors import require, require_ids
-from moe_jax.hf.quantized import Tensor
+from moe_jax.hf.quantized import NGRAM_TABLE, Tensor
 from moe_jax.hf.sources import Source
 from moe_jax.hf.tensors import copy_finite
 from moe_jax.kernels.matmuls import as_bits
 from moe_jax.models.names import Named
 from moe_jax.routing import RouterConfig
+
+TABLE_ROWS = 2**18
+"""Of an n-gram table, read at a time."""
 
 
 def read_array(
@@ -27,10 +30,11 @@ def read_array(
 ) -> jax.Array:
     dtype = leaf.leaf.dtype
 
-    def read_tensor(name: str) -> np.ndarray:
-        tensor = tensors[name].read()
+    def read_tensor(name: str, *rows: int) -> np.ndarray:
+        tensor = (tensors[name].rows(*rows) if rows else tensors[name]).read()
         if np.issubdtype(dtype, np.integer) and router:
-            require_ids(f"tensor {name}", tensor, router.total_experts)
+            stop = len(tensor) if sources[0].derive else router.total_experts
+            require_ids(f"tensor {name}", tensor, stop)
         else:
             require(tensor.dtype.kind not in "iub", f"tensor {name} holds integers")
         return tensor
@@ -70,7 +74,12 @@ def _read_layer(
         places = list(blocks.items())
         if source.is_per_expert:
             places = [(i[1:], block[i[0].index(expert)]) for i, block in places if expert in i[0]]
-        if places:
+        if name.endswith(NGRAM_TABLE):  # No host could hold it whole. Only its columns are split.
+            for start in range(0, shape[0], TABLE_ROWS):
+                rows = read_tensor(name, start, stop := start + TABLE_ROWS)
+                for (_, own), place in places:
+                    copy_finite(name, rows[:, own.start : own.stop], place[start:stop])
+        elif places:
             tensor = source.view(read_tensor(name), shape).reshape(shape[source.is_per_expert :])
             for index, place in places:
                 copy_finite(name, tensor[tuple(slice(x.start, x.stop) for x in index)], place)

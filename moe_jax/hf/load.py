@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.errors import require
 from moe_jax.hf.arrays import read_array
+from moe_jax.hf.derived import derive_absent
 from moe_jax.hf.families import family_of
 from moe_jax.hf.families.common import Settings
 from moe_jax.hf.files import Location, resolve_revision
@@ -75,6 +76,7 @@ def load_pretrained(
     plan = [(leaf, sources_of(leaf)) for leaf in named_leaves(state, config)]
     if config.tie_embeddings:
         _drop_tied_head(spellings, tensors)
+    tensors |= derive_absent((x for _, sources in plan for x in sources), tensors, config, files)
     _check_tensors(source, plan, tensors)
     shardings = jax.tree.leaves(weight_shardings(state, axes))
     arrays = [

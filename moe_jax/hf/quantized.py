@@ -14,6 +14,8 @@ from moe_jax.kernels.common import ceil_div
 
 FP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
 FP4_BLOCK = 1, 32
+NGRAM_TABLE = "engram.embed.weight"
+"""Each of its rows has scales of its own, whatever the config says of other matrices."""
 UNNEEDED = re.compile(r"\.(input_scale|[kv]_scale|kv_scale|(input|weight)_zero_point)$")
 """How a server would quantise activations and its cache, and a symmetric scheme's zeros."""
 
@@ -39,6 +41,12 @@ class QuantizedTensor(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         *outer, rows, columns = self.stored_shape
         return (*outer, columns, rows) if self.transposed else self.stored_shape
+
+    def rows(self, start: int, stop: int) -> "QuantizedTensor":
+        """Of a matrix in which each row has scales of its own."""
+        codes, scale = self.codes.rows(start, stop), self.scale.rows(start, stop)
+        shape = codes.shape[0], self.stored_shape[1]
+        return self._replace(codes=codes, scale=scale, stored_shape=shape)
 
     def read(self) -> np.ndarray:
         codes, scale, (*outer, rows, columns) = (
@@ -135,7 +143,8 @@ def pair_with_scales(stored: Mapping[str, StoredTensor], blocks: list[Block]) ->
         elif is_mxfp4 or (codes.dtype == "I8" and scale != f"{plain}_scale"):
             decode, columns = _fp4, 2 * columns * (outer.pop() if is_mxfp4 else 1)
         shape = *outer, columns
-        block = _block_of(scale, stored[scale], shape, [FP4_BLOCK] if decode is _fp4 else blocks)
+        is_by_row = decode is _fp4 or plain.endswith(NGRAM_TABLE)
+        block = _block_of(scale, stored[scale], shape, [FP4_BLOCK] if is_by_row else blocks)
         del tensors[name]
         tensors[plain] = QuantizedTensor(codes, stored[scale], decode, shape, block, is_mxfp4)
     return tensors

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from moe_jax.errors import require, require_local
 from moe_jax.hf import training
+from moe_jax.hf.derived import is_implied
 from moe_jax.hf.families import family_of
 from moe_jax.hf.families.common import Family
 from moe_jax.hf.fit import fitting_settings
@@ -70,6 +71,7 @@ def save_pretrained(
     require(tokenizer is None or files, f"{tokenizer} holds no tokenizer")
 
     arrays = _arrays(model, family_of(settings), origin)
+    arrays = [x for x in arrays if not is_implied(x.source, x.whole, model.config, files)]
     dtypes = _dtypes(arrays, origin, dtype)
     floats = (array for array in arrays if "hash_table" not in array.name)
     usual = np.dtype(dtypes[max(floats, key=lambda array: array.whole.size).name])

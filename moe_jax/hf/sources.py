@@ -1,7 +1,7 @@
 """Where a checkpoint keeps one of the decoder's arrays, and in what layout."""
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ class Source:
     part: Part = Part()  # noqa: RUF009 (immutable)
     unit_axes: tuple[int, ...] = ()
     """The tensor's axes of size 1 that the array lacks, as in a convolution's [out, 1, width]."""
+    derive: Callable[..., np.ndarray] | None = None
+    """Gives token ids from the config and the tokenizer's files, where the tensor is absent."""
 
     @property
     def is_per_expert(self) -> bool:

@@ -44,6 +44,11 @@ class StoredTensor:
     """These two tell the file from a later one of its name."""
     mapped: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        row = math.prod(self.shape[1:]) * np.dtype(DTYPES[self.dtype]).itemsize
+        shape = len(range(self.shape[0])[start:stop]), *self.shape[1:]
+        return dataclasses.replace(self, offset=self.offset + start * row, shape=shape)
+
     def read(self) -> np.ndarray:
         # The library's NumPy loader cannot read 8-bit floats.
         dtype, size = DTYPES[self.dtype], math.prod(self.shape)

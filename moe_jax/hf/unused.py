@@ -32,6 +32,8 @@ from moe_jax.models.config import ModelConfig
 
 CHECKSUM, PREFIX, FILE = "crc32", "text_prefix", "file:"
 """Names in a run's copy that are no weights. The last two hold bytes."""
+IMAGE_BIAS = ".gate.bias_vl"
+"""DeepSeek's routers have a second expert bias, for image tokens."""
 
 
 def is_unused(settings: Settings, config: ModelConfig, prefix: str) -> Callable[[str], bool]:
@@ -49,14 +51,16 @@ def is_unused(settings: Settings, config: ModelConfig, prefix: str) -> Callable[
 
     def test(name: str) -> bool:
         is_draft = name.startswith(drafts) and not name.startswith(loaded_mtp)
-        return is_draft or not name.startswith(text)
+        return is_draft or name.endswith(IMAGE_BIAS) or not name.startswith(text)
 
     return test
 
 
 def announce(names: Collection[str]) -> None:
     module = re.compile(r"((model|language_model|layers)\.)*[^.]*")
-    if modules := sorted({f"{found[0]}.*" for found in map(module.match, names) if found}):
+    matches = filter(None, map(module.match, names))
+    patterns = {f"*{IMAGE_BIAS}" if x.string.endswith(IMAGE_BIAS) else f"{x[0]}.*" for x in matches}
+    if modules := sorted(patterns):
         logging.getLogger(__name__).warning(
             "The tensors %s change no logit of the text model and are not trained; "
             "an export keeps them",

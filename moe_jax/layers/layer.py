@@ -206,6 +206,10 @@ class LayerConfig:
         """The config of a layer that `attention_cycle` calls `kind`."""
         raise InputError(f"attention of kind {self.kind!r} has no variant {kind!r}")
 
+    def at_layer(self, layer: int) -> "LayerConfig":
+        """The config of that layer of a `Decoder`, where this one describes all of them."""
+        return self
+
     def for_mtp(self) -> "LayerConfig":
         return self
 

@@ -85,15 +85,20 @@ class _StreamGates(ShardedModule):
         scale = jnp.concatenate([jnp.full(n, self.scale[i]) for i, n in enumerate(self.sizes)])
         return (y * scale + self.base[...]).T
 
+    def _shares(self, logits: Array) -> Array:
+        return jax.nn.sigmoid(logits) + self.config.eps
+
     @jax.named_scope("hyper_connection")
     def _read(self, streams: Streams, logits: Array, norm: RMSNorm | None) -> Array:
-        shares = jax.nn.sigmoid(logits) + self.config.eps
-        total = jnp.maximum(sum(jnp.unstack(shares)), 1e-15)[None]
-        shares, total = _per_token(shares / total, streams), _per_token(total, streams)
-        mean = _weighted_sum(shares, 1.0, streams)
-        return (mean * total if norm is None else norm(mean, total)).astype(
-            self.dtype or streams.dtype
-        )
+        return read_streams(streams, self._shares(logits), norm).astype(self.dtype or streams.dtype)
+
+
+def read_streams(streams: Streams, shares: Float[Array, "n tokens"], norm: RMSNorm | None) -> Array:
+    """Their weighted sum, normed, in float32."""
+    total = jnp.maximum(sum(jnp.unstack(shares)), 1e-15)[None]
+    shares, total = _per_token(shares / total, streams), _per_token(total, streams)
+    mean = _weighted_sum(shares, 1.0, streams)
+    return mean * total if norm is None else norm(mean, total)
 
 
 class HyperHead(_StreamGates):

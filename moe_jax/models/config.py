@@ -9,7 +9,9 @@ from jaxtyping import Array
 from moe_jax.errors import require, require_choice, require_integers, require_numbers
 from moe_jax.kernels.grouped_matmul import SwiGLU
 from moe_jax.layers.attention import AnyAttention
+from moe_jax.layers.attention.cross_layer import CrossLayerAttentionConfig
 from moe_jax.layers.attention.gqa import AttentionConfig
+from moe_jax.layers.engram import EngramConfig
 from moe_jax.layers.layer import LayerConfig
 from moe_jax.layers.norms import NORMS
 from moe_jax.layers.recurrent import AnyRecurrent
@@ -38,6 +40,8 @@ class LayerSpec(NamedTuple):
     router: RouterConfig | None
     """None in a dense layer, and in one without a feed-forward part."""
     has_ffn: bool = True
+    engram_layer: int | None = None
+    """The layer's number if it has an n-gram table, since each hashes in its own way."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,9 +94,10 @@ class ModelConfig:
     swiglu_alpha: float = 1.0
     swiglu_offset: float = 0.0
 
-    block: Literal["pre_norm", "sandwich", "shortcut"] = "pre_norm"
-    """How a layer is wired: as usual, as in Gemma 4, or as in LongCat-Flash."""
+    block: Literal["pre_norm", "sandwich", "shortcut", "single_pass"] = "pre_norm"
+    """How a layer is wired: as usual, or as in Gemma 4, LongCat-Flash or DeepSeek-V4.1."""
     hyper_connections: HyperConfig | None = None
+    engram: EngramConfig | None = None
     mtp: bool = False
     """Whether there is a block that predicts the token after the next."""
     mtp_loss: float = 0.3
@@ -121,12 +126,13 @@ class ModelConfig:
         require_numbers(self, "mtp_loss", "swiglu_offset", zero=True)
         limits = "swiglu_limit", "logit_softcap"
         require_numbers(self, *(name for name in limits if getattr(self, name) is not None))
-        require_choice("block", self.block, ("pre_norm", "sandwich", "shortcut"))
+        require_choice("block", self.block, ("pre_norm", "sandwich", "shortcut", "single_pass"))
+        self._check_single_pass()
         has_half_layers = (
             "none" in self.attention_prefix + self.attention_cycle or self.layers_without_ffn
         )
         require(
-            self.block == "pre_norm"
+            self.block in ("pre_norm", "single_pass")
             or not (self.hyper_connections or self.residual_scale != 1 or has_half_layers),
             f"block={self.block!r} takes no hyper_connections, no residual_scale, "
             "and no layer without attention or ffn",
@@ -159,6 +165,26 @@ class ModelConfig:
             if self.has_mlp(spec):
                 require_integers(self, "d_dense")
 
+    def _check_single_pass(self) -> None:
+        is_v41 = self.block == "single_pass"
+        require(
+            is_v41 == isinstance(self.attention, CrossLayerAttentionConfig)
+            and (self.hyper_connections if is_v41 else not self.engram),
+            "block='single_pass', attention of kind 'cross_layer' and hyper_connections "
+            "need each other, and engram needs them",
+        )
+        others = "attention_prefix", "attention_cycle", "full_layers", "layers_without_ffn", "mtp"
+        if isinstance(self.attention, CrossLayerAttentionConfig):
+            for name in others:
+                require(not getattr(self, name), f"block='single_pass' takes no {name}")
+            require(self.residual_scale == 1, "block='single_pass' takes no residual_scale")
+            require(
+                len(self.attention.ratios) == self.num_layers,
+                f"attention.ratios must have one entry for each of the {self.num_layers} layers",
+            )
+        if self.engram:
+            object.__setattr__(self, "engram", self.engram.within(self.num_layers, self.vocab_size))
+
     def activation_function(self, *, routed: bool) -> Any:
         """Of the routed experts, or else of shared experts and dense MLPs."""
         if not self._is_swiglu:
@@ -172,7 +198,7 @@ class ModelConfig:
 
     def has_mlp(self, spec: LayerSpec) -> bool:
         """Whether that layer has a dense MLP of width `d_dense`."""
-        return spec.has_ffn and (spec.router is None or self.block != "pre_norm")
+        return spec.has_ffn and (spec.router is None or self.block in ("sandwich", "shortcut"))
 
     @property
     def attentions_per_layer(self) -> int:
@@ -190,6 +216,7 @@ class ModelConfig:
                 self._attention_of(layer, kinds[layer]),
                 self._router_of(layer),
                 layer not in self.layers_without_ffn,
+                layer if self.engram and layer in self.engram.layers else None,
             )
             for layer in range(self.num_layers)
         )
@@ -206,7 +233,7 @@ class ModelConfig:
         config: Any = (
             self.attention if kind == self.attention.kind else self.attention.variant(kind)
         )
-        return config.variant("full") if layer in self.full_layers else config
+        return config.variant("full") if layer in self.full_layers else config.at_layer(layer)
 
     def _router_of(self, layer: int) -> RouterConfig | None:
         if self.router is None or layer in self.dense_layers + self.layers_without_ffn:

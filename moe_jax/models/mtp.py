@@ -13,6 +13,7 @@ from moe_jax.layers.norms import NORMS
 from moe_jax.layers.residual import HyperHead, MeanHead
 from moe_jax.models.block import LayerStats
 from moe_jax.models.blocks import make_block
+from moe_jax.models.blocks.single_pass import CarriedHead
 from moe_jax.models.config import ModelConfig
 from moe_jax.sharding import Context, Layout, gather_weights
 
@@ -22,7 +23,9 @@ class Readout(nnx.Module):
 
     def __init__(self, config: ModelConfig, init: Init) -> None:
         collapse: Any = None
-        if hyper := config.hyper_connections:
+        if config.block == "single_pass":
+            collapse = CarriedHead()
+        elif hyper := config.hyper_connections:
             is_mean = hyper.head == "mean"
             collapse = MeanHead() if is_mean else HyperHead(config.d_model, hyper, **init._asdict())
         self.collapse = collapse

@@ -20,7 +20,7 @@ from moe_jax.plan.figures import Plan, make_plan, on_absent_chips
 from moe_jax.plan.timing import tokens_per_device
 from moe_jax.plan.traffic import Fabric, count_slices
 from moe_jax.sharding import Layout
-from moe_jax.sharding.params import weight_specs
+from moe_jax.sharding.params import sharding_of, weight_specs
 from moe_jax.train.chips import Chip, memory_limit
 from moe_jax.train.config import MeshConfig, RunConfig
 from moe_jax.train.flops import flops_per_token, trained_layers
@@ -170,6 +170,8 @@ def _shards(kinds: list[_Kind]) -> dict[_Split, _Shard]:
         (array,), (spec,) = map(jax.tree.leaves, (weight, weight_specs(weight, layout)))
         stored = frozenset(jax.tree.leaves(list(spec)))
         gathered = stored - {"tensor"} - ({"expert"} if is_expert else set())
+        if any(x and x.role == "lookup" for x in getattr(sharding_of(weight), "splits", ())):
+            gathered = frozenset()
         size = count * array.size / layout.size(tuple(stored))
         totals[stored, gathered] += size * np.array([1, array.dtype.itemsize, is_trained])
     return {split: _Shard(*total.tolist()) for split, total in totals.items()}

@@ -190,6 +190,8 @@ class Context:
     """Recorded choices for the device's own tokens, to take instead of selecting."""
     earlier_choices: Int[Array, "batch own k"] | None = None
     """Those of the last attention that selected, for layers that share them."""
+    shared_entries: Any = None
+    """In DeepSeek-V4.1: the compressed keys that earlier layers made, and what they chose there."""
     routing: Routing | None = None
     """The caller's own, in place of the router's."""
     cache: Any = None

@@ -36,7 +36,8 @@ Tree = TypeVar("Tree")
 class Split(NamedTuple):
     """A dimension made of `units` equal parts, which the mesh axes of `role` share out."""
 
-    role: Literal["expert", "tensor", "fsdp"]
+    role: Literal["expert", "tensor", "fsdp", "lookup"]
+    """"lookup" is for a table too large to gather: see `lookup_axes`."""
     units: int
     name: str | None = None
     """Of the config's field, for the error if the mesh does not divide it. Without a name,
@@ -265,10 +266,18 @@ def _entries(axes: list[Names]) -> list[Names | None]:
     return [names or None for names in axes]
 
 
+def lookup_axes(units: int, layout: Layout) -> Names:
+    """As many of the axes that split weights as divide `units`."""
+    names: Names = ()
+    for name in dict.fromkeys(layout.expert + layout.fsdp + layout.stored_tensor):
+        names += (name,) * (units % layout.size((*names, name)) == 0)
+    return names
+
+
 def _mesh_axes(splits: Splits, layout: Layout) -> list[Names]:
     """An axis with several roles splits a weight once, in the first role that applies."""
     stored = {"expert": layout.expert, "tensor": layout.stored_tensor, "fsdp": layout.fsdp}
-    chosen: list[Names] = [()] * len(splits)
+    chosen = [lookup_axes(x.units, layout) if x and x.role == "lookup" else () for x in splits]
     for role, available in stored.items():
         names = without(available, *chosen)
         for axis, split in enumerate(splits):

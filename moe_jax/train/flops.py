@@ -15,7 +15,8 @@ def active_parameters(model: Decoder) -> int:
     config, total = model.config, 0.0
     for leaf in named_leaves(nnx.state(model, nnx.Param), config):
         name = leaf.names[0]
-        if name != "embedding" and name != "head" and (config.trains_mtp or "mtp." not in name):
+        is_table = name in ("embedding", "head") or name.endswith("engram.table")
+        if not is_table and (config.trains_mtp or "mtp." not in name):
             router = config.router if ".experts." in name else None
             share = router.top_k / router.total_experts if router else 1
             total += leaf.leaf.size * share

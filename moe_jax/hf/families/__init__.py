@@ -6,6 +6,7 @@ from moe_jax.errors import InputError
 from moe_jax.hf.families.common import Family, Settings
 from moe_jax.hf.families.deepseek import DEEPSEEK_V2, DEEPSEEK_V3, GLM4_MOE_LITE
 from moe_jax.hf.families.deepseek_v4 import DEEPSEEK_V4
+from moe_jax.hf.families.deepseek_v41 import DEEPSEEK_V41
 from moe_jax.hf.families.dots1 import DOTS1
 from moe_jax.hf.families.dsa import DEEPSEEK_V32, GLM_MOE_DSA, HY_V4
 from moe_jax.hf.families.ernie import ERNIE4_5_MOE
@@ -43,6 +44,7 @@ FAMILIES = {
     "deepseek_v2": DEEPSEEK_V2,
     "deepseek_v3": DEEPSEEK_V3,
     "deepseek_v4": DEEPSEEK_V4,
+    "deepseek_v41_text": DEEPSEEK_V41,
     "granitemoeshared": GRANITE_MOE_SHARED,
     "minimax_m2": MINIMAX_M2,
     "glm4_moe_lite": GLM4_MOE_LITE,
@@ -65,7 +67,11 @@ FAMILIES = {
     "phimoe": PHIMOE,
     "glm5_next_text": GLM5_NEXT,
 }
-ALIASES = {"kimi_k2": "deepseek_v3", "kimi_k25_text": "deepseek_v3"}
+ALIASES = {
+    "deepseek_v41": "deepseek_v41_text",
+    "kimi_k2": "deepseek_v3",
+    "kimi_k25_text": "deepseek_v3",
+}
 """Other names for one of those. A `text_config` without a name is its model's, with `_text`."""
 
 

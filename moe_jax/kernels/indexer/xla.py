@@ -31,14 +31,14 @@ def select(index: IndexInputs, visible: Span, top_k: int, kernel: TiledScores | 
             part = IndexInputs(queries, weights, slice_rows(keys, start, block))
             within = Span(span.first - start, span.stop - start)
             scores = kernel.scores(part, within) if kernel else all_scores(part)
-            return _rankable(scores, span.mask(start, block))
+            return rankable(scores, span.mask(start, block))
 
-        def add_block(start: Array, best: _Best) -> _Best:
+        def add_block(start: Array, best: Best) -> Best:
             return best.merge(score_block(start), start)
 
         if block == num_entries:
-            return None, _Best(*lax.top_k(score_block(jnp.int32(0)), top_k)).chosen
-        return None, span.over_blocks(block, add_block, _Best.empty(span, top_k)).chosen
+            return None, Best(*lax.top_k(score_block(jnp.int32(0)), top_k)).chosen
+        return None, span.over_blocks(block, add_block, Best.empty(span, top_k)).chosen
 
     most = KERNEL_CHUNK if kernel else max(chunk_budget() // (batch * heads * block), 16)
     chunk = even_chunk(length, most)
@@ -51,38 +51,38 @@ def select_invariantly(index: IndexInputs, visible: Span, top_k: int) -> Array:
     def select_chunk(_: None, __: Array, chunk: Any) -> tuple[None, Array]:
         queries, weights, span = chunk
 
-        def add_block(keys: DocumentBlock, best: _Best) -> _Best:
+        def add_block(keys: DocumentBlock, best: Best) -> Best:
             scores = all_scores(IndexInputs(queries, weights, keys.read(index.keys)))
-            return best.merge(_rankable(scores, keys.mask), keys.start[:, None, None])
+            return best.merge(rankable(scores, keys.mask), keys.start[:, None, None])
 
-        nothing = _Best.empty(span, top_k)
+        nothing = Best.empty(span, top_k)
         return None, over_document_blocks(span, span.first, add_block, nothing, block).chosen
 
     chunk = even_chunk(index.queries.shape[1], KEY_BLOCK)
     return over_chunks(select_chunk, None, (index.queries, index.weights, visible), chunk)[1]
 
 
-class _Best(NamedTuple):
+class Best(NamedTuple):
     scores: Array
     entries: Array
 
     @classmethod
-    def empty(cls, span: Span, top_k: int) -> "_Best":
+    def empty(cls, span: Span, top_k: int) -> "Best":
         shape = (*span.first.shape, top_k)
         return cls(jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32))
 
-    def merge(self, scores: Array, start: Array) -> "_Best":
+    def merge(self, scores: Array, start: Array) -> "Best":
         # Earlier entries come first, so top_k gives them the ties.
         top_k = self.scores.shape[-1]
         scores, place = lax.top_k(jnp.concatenate([self.scores, scores], -1), top_k)
         kept = jnp.take_along_axis(self.entries, place, axis=-1, mode="clip")
-        return _Best(scores, jnp.where(place < top_k, kept, start + place - top_k))
+        return Best(scores, jnp.where(place < top_k, kept, start + place - top_k))
 
     @property
     def chosen(self) -> Array:
         return jnp.where(self.scores == -jnp.inf, -1, self.entries)
 
 
-def _rankable(scores: Array, is_visible: Array) -> Array:
+def rankable(scores: Array, is_visible: Array) -> Array:
     scores = jnp.where(scores == 0, 0, scores)  # top_k ranks -0.0 below 0.0.
     return jnp.where(is_visible, scores, -jnp.inf)

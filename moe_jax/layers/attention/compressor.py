@@ -39,9 +39,17 @@ class Compressor(nnx.Module):
         self.config, self.width, self.dtype, init = config, width, dtype, Init(**options)
         self.groups = 2 if config.kind == "sparse" else 1
         self.value = Linear(d_model, self.groups * width, init)
-        self.gate = Linear(d_model, self.groups * width, init)
-        self.phase_bias = nnx.Param(jnp.zeros((config.ratio, self.groups * width), jnp.float32))
         self.norm = RMSNorm(width, init)
+        self._create_other_weights(d_model, init)
+
+    def _create_other_weights(self, d_model: int, init: Init) -> None:
+        channels = self.groups * self.width
+        self.gate = Linear(d_model, channels, init)
+        self.phase_bias = nnx.Param(jnp.zeros((self.config.ratio, channels), jnp.float32))
+
+    @property
+    def entry_width(self) -> int:
+        return self.width
 
     @standard_promotion()
     def __call__(
@@ -84,7 +92,7 @@ class Compressor(nnx.Module):
         pooled = self._pool(
             projected, position, self._count(position, real)[0], ceil_div(length, ratio)
         )
-        entries = pieces.gather(pooled.reshape(len(x), -1, self.width).astype(x.dtype))
+        entries = pieces.gather(pooled.reshape(len(x), -1, self.entry_width).astype(x.dtype))
 
         ended, seen = self._count(ctx.sequences.position, ctx.sequences.real)
         if not is_aligned:
@@ -94,7 +102,7 @@ class Compressor(nnx.Module):
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> CompressorCache:
         slots = self.groups * self.config.ratio
         return CompressorCache(
-            jnp.zeros((batch, ceil_div(capacity, self.config.ratio), self.width), dtype),
+            jnp.zeros((batch, ceil_div(capacity, self.config.ratio), self.entry_width), dtype),
             jnp.zeros((batch, slots - 1, 2 * self.groups * self.width), jnp.float32),
         )
 
@@ -111,7 +119,7 @@ class Compressor(nnx.Module):
         """The first `count` entries of each sequence; zero past those that it has."""
         ratio, (batch, length) = self.config.ratio, position.shape
         if not count:
-            return jnp.zeros((batch, 0, self.width))
+            return jnp.zeros((batch, 0, self.entry_width))
         row, entry = jnp.arange(batch)[:, None], jnp.arange(count)
         last_token = jax.vmap(jnp.searchsorted, (0, None))(ended, entry + 1).clip(max=length - 1)
         first_position = position[row, last_token] - (ratio - 1)
@@ -122,14 +130,20 @@ class Compressor(nnx.Module):
         part = jnp.arange(self.groups * ratio) // ratio
         parts = projected.reshape(batch, -1, 2, self.groups, self.width)
         values, gates = (parts[:, :, i][row[..., None], slots.clip(0), part] for i in range(2))
+        entries = self._entries(values, gates, first_position)
+        return jnp.where((entry < ended[:, -1:])[..., None], entries, 0)
+
+    def _entries(self, values: Array, gates: Array, first_position: Array) -> Array:
+        """From the [batch, entries, slots, width] tokens that each entry pools."""
+        ratio = self.config.ratio
+        part = jnp.arange(self.groups * ratio) // ratio
         phase_bias = self.phase_bias[...].reshape(ratio, self.groups, self.width)
         gates += phase_bias.swapaxes(0, 1).reshape(-1, self.width)
 
         in_document = ((first_position[..., None] > 0) | (part == self.groups - 1))[..., None]
         shares = jax.nn.softmax(jnp.where(in_document, gates, MASKED), axis=2)
         pooled = self.norm((shares * jnp.where(in_document, values, 0)).sum(2))
-        entries = self.config.rope.rotate_tail(pooled, first_position, self.config.rope_dim)
-        return jnp.where((entry < ended[:, -1:])[..., None], entries, 0)
+        return self.config.rope.rotate_tail(pooled, first_position, self.config.rope_dim)
 
 
 def _close_gaps(

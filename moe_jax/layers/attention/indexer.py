@@ -1,6 +1,7 @@
 """The lightning indexer: a small attention that decides which entries the large one reads."""
 
 import dataclasses
+from functools import partial
 from typing import Any, get_args
 
 import jax
@@ -91,18 +92,35 @@ class IndexerStats:
         return self.captured_sum.sum() / self.choosing_tokens.sum()
 
 
-class Indexer(nnx.Module):
-    """Projects [batch, seq, d_model] tokens to the queries and keys that rank a layer's entries.
-
-    `config` is a `CompressedAttentionConfig`, and the options are `Layer`'s.
-    """
+class IndexQueries(nnx.Module):
+    """An `Indexer` that is given its keys."""
 
     def __init__(self, d_model: int, config: Any, *, dtype: Any = None, **options: Any) -> None:
         self.config, self.dtype, init = config, dtype, Init(**options)
         heads, width = config.indexer.num_heads, config.indexer.head_dim
         self.query = Linear(config.query_rank, heads * width, init)
         self.weights = Linear(d_model, heads, init)
-        self.compressor = Compressor(d_model, width, config, **options)
+
+    def for_keys(self, keys: Any, x: Array, query_latent: Array, position: Array) -> IndexInputs:
+        x, latent = self._detached(x), self._detached(query_latent)
+        heads, width = self.config.indexer.num_heads, self.config.indexer.head_dim
+        queries = self.query(latent).reshape(*position.shape, heads, width)
+        queries = self.config.rope.rotate_tail(queries, position, self.config.rope_dim)
+        return IndexInputs(queries, self.weights.in_float32(x) * (heads * width) ** -0.5, keys)
+
+    def _detached(self, x: Array) -> Array:
+        return lax.stop_gradient(x).astype(self.dtype or x.dtype)
+
+
+class Indexer(IndexQueries):
+    """Projects [batch, seq, d_model] tokens to the queries and keys that rank a layer's entries.
+
+    `config` is a `CompressedAttentionConfig`, and the options are `Layer`'s.
+    """
+
+    def __init__(self, d_model: int, config: Any, *, dtype: Any = None, **options: Any) -> None:
+        super().__init__(d_model, config, dtype=dtype, **options)
+        self.compressor = Compressor(d_model, config.indexer.head_dim, config, **options)
 
     @standard_promotion()
     def __call__(
@@ -115,23 +133,22 @@ class Indexer(nnx.Module):
         ctx: Context | None = None,
     ) -> tuple[IndexInputs, Span, CompressorCache | None]:
         """The operands of `select_entries`. No gradient passes back into the model."""
-        x, latent = (lax.stop_gradient(a).astype(self.dtype or a.dtype) for a in (x, query_latent))
-        keys, visible, cache = self.compressor(x, position, real, cache, ctx)
-        heads, width = self.config.indexer.num_heads, self.config.indexer.head_dim
-        queries = self.query(latent).reshape(*position.shape, heads, width)
-        queries = self.config.rope.rotate_tail(queries, position, self.config.rope_dim)
-        weights = self.weights.in_float32(x) * (heads * width) ** -0.5
-        return IndexInputs(queries, weights, keys), visible, cache
+        keys, visible, cache = self.compressor(self._detached(x), position, real, cache, ctx)
+        return self.for_keys(keys, x, query_latent, position), visible, cache
 
 
 def select(
-    index: IndexInputs, visible: Span, top_k: int, ctx: Context, implementation: Any
+    index: IndexInputs,
+    visible: Span,
+    top_k: int,
+    ctx: Context,
+    implementation: Any,
+    choose: Any = None,
 ) -> tuple[Any, Any]:
     """Each token's entries, replayed if recorded: counted in its sequence, and in its document."""
     first, replay = visible.first[..., None], ctx.replay
-
-    def afresh() -> Array:
-        return select_entries(index, visible, top_k=top_k, implementation=implementation)
+    choose = choose or partial(select_entries, implementation=implementation)
+    afresh = partial(choose, index, visible, top_k=top_k)
 
     if replay is None or not index.keys.shape[1]:
         selected = afresh()
