@@ -65,8 +65,7 @@ def test_decoding_equals_the_full_pass_wherever_padding_stands(kind):
     ("kind", "sizes", "zigzag", "length"),
     [
         ("gated_deltanet", {"context": 2, "tensor": 4}, True, 37),
-        ("kda", {"context": 4, "fsdp": 2}, False, 7),  # A piece is shorter than the convolution.
-        ("mamba2", {"context": 2, "tensor": 2, "expert": 2}, True, 37),
+        ("mamba2", {"context": 2, "tensor": 2, "expert": 2}, True, 7),  # Pieces under the halo.
     ],
 )
 def test_a_mesh_gives_the_outputs_and_gradients_of_one_device(kind, sizes, zigzag, length):

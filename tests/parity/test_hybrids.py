@@ -212,6 +212,7 @@ def test_two_layers_at_published_widths(model_type, settings, tmp_path):
     [
         ("gated_deltanet", {"data": 2, "fsdp": 2, "tensor": 2}, False, 37),
         ("kda", {"context": 2, "tensor": 4}, True, 150),
+        ("kda", {"context": 4, "fsdp": 2}, False, 7),  # A piece is shorter than the convolution.
         ("mamba2", {"context": 8}, True, 13),
     ],
 )

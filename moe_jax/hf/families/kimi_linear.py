@@ -35,7 +35,7 @@ def _layer_types(settings: common.Settings, kda: common.Settings) -> list[Any]:
 
 
 def _read(settings: common.Settings) -> ModelConfig:
-    kda = settings.get("linear_attn_config") or {}
+    kda: Any = settings.get("linear_attn_config") or {}
     # Later Kimi models keep this model_type, and add these.
     common.require_settings(kda, gate_lower_bound=None, use_full_rank_gate=False)
     common.require_settings(
@@ -47,7 +47,7 @@ def _read(settings: common.Settings) -> ModelConfig:
     )
     renamed = {name: settings[key] for key, name in _DEEPSEEK_KEYS.items() if key in settings}
     experts = {"n_routed_experts": settings["num_local_experts"]}
-    config = deepseek.DEEPSEEK_V3.read({**settings, **experts, **renamed})
+    config: Any = deepseek.DEEPSEEK_V3.read({**settings, **experts, **renamed})
     heads, dim, width = (kda.get(key, settings[outer]) for key, outer in KDA_KEYS.items())
     return dataclasses.replace(
         config,
@@ -112,7 +112,9 @@ def _tensors(spec: LayerSpec) -> common.Names:
             own = dataclasses.replace(usual[0], name=_as_published(usual[0].name))
             # transformers saves dense MLPs under the experts' name too.
             tensors[name] = [own, *usual] if spec.router else [*usual, own]
-    return tensors | (kda_tensors((0, 1, 3)) if isinstance(spec.attention, KDAConfig) else {})
+    if isinstance(spec.attention, KDAConfig):
+        tensors |= kda_tensors((0, 1, 3))
+    return tensors
 
 
 def _as_published(name: str) -> str:

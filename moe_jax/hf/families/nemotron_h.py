@@ -111,7 +111,7 @@ def _tensors(spec: LayerSpec) -> common.Names:
         ("attention_norm.gain", "ffn_norm.gain"), as_is("norm.weight")
     )
     if isinstance(spec.attention, Mamba2Config):
-        return tensors | mamba2_tensors("mixer", spec.attention)
+        return {**tensors, **mamba2_tensors("mixer", spec.attention)}
     for ours in ("query", "key", "value", "output"):
         tensors |= fused_linears(f"mixer.{ours[0]}_proj", 1, **{ours: 1})
     for m in ("up", "down"):

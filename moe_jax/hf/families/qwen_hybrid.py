@@ -78,7 +78,7 @@ def _tensors(spec: LayerSpec, by_key_head: bool = False) -> common.Names:
     """Qwen3-Next fuses more of the projections, and orders their outputs by key head."""
     config, tensors = spec.attention, dict(qwen.QWEN2_TENSORS)
     if not isinstance(config, GatedDeltaNetConfig):
-        return tensors | fused_linears("self_attn.q_proj", config.num_heads, query=1, gate=1)
+        return {**tensors, **fused_linears("self_attn.q_proj", config.num_heads, query=1, gate=1)}
     streams = dict(zip(("query", "key", "value"), config.widths, strict=True))
     if by_key_head:
         fused = {"qkvz": streams | {"gate": streams["value"]}, "ba": {"beta": 1, "step": 1}}

@@ -42,12 +42,12 @@ def write_hybrid(
 
 def fused_linears(name: str, groups: int = 1, **widths: int) -> Names:
     """The projections that one of theirs holds, in this order, once for each of `groups`."""
-    parts = {ours: Part(i, tuple(widths.values()), groups) for i, ours in enumerate(widths)}
-    return {
-        f"attention.{ours}.{array}": Source(f"{name}.{theirs}", layout, part)
-        for ours, part in parts.items()
-        for array, theirs, layout in (("kernel", "weight", "transposed"), ("bias", "bias", "same"))
-    }
+    tensors = {}
+    for i, ours in enumerate(widths):
+        part = Part(i, tuple(widths.values()), groups)
+        tensors[f"attention.{ours}.kernel"] = Source(f"{name}.weight", part=part)
+        tensors[f"attention.{ours}.bias"] = Source(f"{name}.bias", "same", part)
+    return tensors
 
 
 def fused_convolutions(name: str, **widths: int) -> dict[str, Source]:

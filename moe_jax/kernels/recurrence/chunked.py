@@ -56,13 +56,14 @@ def _block(state: Array, tokens: Tokens) -> tuple[Array, Array]:
         # What a token writes depends on what the chunk's earlier tokens wrote under its key.
         solve = _unit_lower_inverse(beta * jnp.tril(decay.scores(keys, keys), -1)) * beta.mT
 
-    def step(state: Array, chunk: Any) -> tuple[Array, tuple[Array, Array]]:
+    def step(state: Array, chunk: Any) -> tuple[Array, Any]:
         keys, written, decay, solve = chunk
         if solve is not None:
             written = solve @ (written - decay.read(keys, state))
         return decay.write(keys, written, state), (state, written)
 
-    state, (before, written) = lax.scan(step, state, (keys, values, decay, solve))
+    state, by_chunk = lax.scan(step, state, (keys, values, decay, solve))
+    before, written = by_chunk
     outputs = decay.read(queries, before) + decay.scores(queries, keys) @ written
     return state, jnp.moveaxis(outputs.astype(tokens.values.dtype), 4, 2)
 

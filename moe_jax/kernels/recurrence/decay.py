@@ -47,22 +47,20 @@ class HeadDecay(NamedTuple):
     def of(cls, log_decay: Float[Array, "*heads i 1"]) -> "HeadDecay":
         up_to = np.tri(log_decay.shape[-2], dtype=np.float32)
         terms = up_to * log_decay.mT
-        between = up_to * jnp.exp(exactly(terms, np.tril(up_to, -1)))
+        between = jnp.exp(exactly(terms, np.tril(up_to, -1))) * up_to
         return cls(jnp.exp(terms.sum(-1, keepdims=True)), between)
 
     def scores(self, queries: Array, keys: Array) -> Float[Array, "*heads i j"]:
         return scaled(self.between, _dots(queries, keys))
 
     def read(self, queries: Array, state: Array) -> Float[Array, "*heads i v"]:
-        return scaled(
-            jnp.einsum("...ik,...gkv->...giv", queries.squeeze(-3), state), self.since_start
-        )
+        undecayed = jnp.einsum("...ik,...gkv->...giv", queries.squeeze(-3), state)
+        return scaled(undecayed, self.since_start)
 
     def write(self, keys: Array, values: Array, state: Array) -> Array:
         left = scaled(values, self.between[..., -1, :, None])
-        return scaled(state, self.since_start[..., -1:, :]) + jnp.einsum(
-            "...jk,...gjv->...gkv", keys.squeeze(-3), left
-        )
+        kept = scaled(state, self.since_start[..., -1:, :])
+        return kept + jnp.einsum("...jk,...gjv->...gkv", keys.squeeze(-3), left)
 
 
 class ChannelDecay(NamedTuple):
@@ -85,15 +83,15 @@ class ChannelDecay(NamedTuple):
 
         def decay_over(terms: np.ndarray) -> Array:
             # With the heads as the matmul's batch, the decays are not transposed.
-            terms = jnp.broadcast_to(terms.astype(np.float32), (*log_decay.shape[:-1], size))
-            return jnp.exp(exactly(terms, log_decay))
+            by_head = jnp.broadcast_to(terms.astype(np.float32), (*log_decay.shape[:-1], size))
+            return jnp.exp(exactly(by_head, log_decay))
 
         from_middle = [decay_over((t <= i) ^ (t < middle)) for middle in middles]
         return cls(decay_over(t <= i), decay_over(t > i), from_middle)
 
     def scores(self, queries: Array, keys: Array) -> Float[Array, "*heads i j"]:
         size = keys.shape[-2]
-        scores = np.eye(size, dtype=np.float32) * _dots(queries, keys)
+        scores = _dots(queries, keys) * np.eye(size, dtype=np.float32)
         for pairs, decay in zip(halvings(size), self.from_middle, strict=True):
             scores += pairs * _dots(queries * decay, keys * decay)
         return scores

@@ -28,7 +28,7 @@ class ShortConvolution(ShardedModule):
 
     def __call__(
         self, x: Float[Array, "batch own channels"], ctx: Context, history: Array | None
-    ) -> tuple[Float[Array, "batch own channels"], Array | None]:
+    ) -> tuple[Float[Array, "batch own channels"], Any]:
         """In decoding, `history` has the last inputs, and comes back renewed."""
         taps, shards, documents = self.taps[...], ctx.layout.shards, ctx.documents
         if history is None:
