@@ -28,7 +28,7 @@ from moe_jax.hf.tensors import DTYPES, copy_finite
 from moe_jax.hf.writing import appearing_whole, require_free, write_shards
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
-from moe_jax.models.names import named_leaves
+from moe_jax.models.names import named_leaves, require_library_layers
 
 FLOAT32_STATE = ("router.bias", ".sink", "phase_bias", "_connection.", ".collapse.", ".decay.")
 """Never narrowed on request: nearby expert biases would merge."""
@@ -56,6 +56,7 @@ def save_pretrained(
         shard_bytes: the size of a file, and so about the most that the host holds at once.
     """
     require_local(folder)
+    require_library_layers(model, "export")
     folder, origin = Path(folder).expanduser().resolve(), model.origin or Origin({}, {})
     require_free(folder, overwrite, origin.other_files)
     require(dtype is None or jnp.issubdtype(dtype, jnp.floating), f"dtype {dtype} is no float")

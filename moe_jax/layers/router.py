@@ -83,7 +83,8 @@ class RoutedLayer(Layer):
         """
         token_ids, replay = (None if a is None else jnp.asarray(a) for a in (token_ids, replay))
         if not isinstance(segment_ids, Context):
-            router, tokens = getattr(self, "router", self), jnp.shape(x)[:-1]
+            router: Any = getattr(self, "router", self)
+            tokens = jnp.shape(x)[:-1]
             table = None if getattr(router, "hash_table", None) is None else router.hash_table[...]
             config = getattr(router, "config", self.config)
             check_choices(config, tokens, token_ids, table, segment_ids, replay)

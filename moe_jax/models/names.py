@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax.sharding import NamedSharding, Sharding
 
 from moe_jax.errors import require
@@ -42,6 +43,16 @@ def named_leaves(tree: Any, config: ModelConfig) -> Iterator[Named]:
             yield Named(leaf, [f"{before}layers.{layer}.{rest}" for layer in layers], True)
         else:
             yield Named(leaf, [name.replace("layers.prefix.", "layers.")], False)
+
+
+def require_library_layers(model: nnx.Module, action: str) -> None:
+    """A user's class may have the weights of ours, and compute something else with them."""
+    for path, module in nnx.iter_modules(model):
+        require(
+            not path or type(module).__module__.startswith(("moe_jax.", "flax.")),
+            f"cannot {action} a model whose {'.'.join(map(str, path))} is your own "
+            f"{type(module).__name__}: its config does not describe that",
+        )
 
 
 def require_finite_weights(tree: Any, config: ModelConfig, where: str) -> None:

@@ -10,6 +10,7 @@ from flax import nnx
 from moe_jax.errors import require
 from moe_jax.models.config import ModelConfig
 from moe_jax.models.decoder import Decoder
+from moe_jax.models.names import require_library_layers
 from moe_jax.routing import RouterConfig
 from moe_jax.sharding import weight_shardings
 
@@ -38,6 +39,7 @@ def upcycle(model: Decoder, router: RouterConfig, *, rngs: nnx.Rngs) -> Decoder:
     The routers are random, so the experts see different tokens and grow apart.
     """
     config = upcycled_config(model.config, router)
+    require_library_layers(model, "upcycle")
     require(not nnx.state(model, nnx.LoRAParam), "upcycle a model before adding adapters to it")
     options: dict[str, Any] = {
         "dtype": model.dtype,

@@ -177,7 +177,8 @@ def in_rounds(
     if count is None:
         y = visit(experts, x, Routing(ids, weights), round)
     else:
-        graph, params, rest = nnx.split(experts, nnx.Param, ...)
+        parts: Any = nnx.split(experts, nnx.Param, ...)
+        graph, params, rest = parts
         y = _sum_rounds(
             partial(_visit, visit, graph), count, (round, ids, rest), (x, weights, params)
         )

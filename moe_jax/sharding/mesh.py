@@ -81,7 +81,8 @@ def find_roles(axes: Axes | None, known: Names | None) -> tuple[dict[str, Names]
         rules = {role: names for role, names in get_logical_axis_rules() if role in ROLES}
         taken = jax.tree.leaves(rules)
         default = without(known or ([] if rules else ROLES.values()), taken)
-        axes = Axes(**{role: name for role, name in ROLES.items() if name in default} | rules)
+        named: Any = {role: name for role, name in ROLES.items() if name in default}
+        axes = Axes(**named | rules)
     roles = {role: getattr(axes, role) for role in ROLES}
     for role, names in roles.items():
         for name in without(names, known or names):

@@ -171,7 +171,7 @@ class Negated(mj.Experts):
         return -super().__call__(rows, plan)
 
 
-def test_subclasses_run_in_a_decoder_in_training_and_decoding():
+def test_subclasses_run_in_a_decoder_in_training_and_decoding(tmp_path):
     def replace(block, rngs, attention, router, experts):
         block.attention = attention(16, GROUPED.attention, rngs=rngs)
         block.ffn.router = router(16, GROUPED.router, rngs=rngs)
@@ -191,6 +191,8 @@ def test_subclasses_run_in_a_decoder_in_training_and_decoding():
     with on(expert=2, tensor=2):
         assert_close(model(tokens), expected)
 
+    with pytest.raises(mj.InputError, match=r"cannot export .*\.attention is your own Doubled"):
+        mj.save_pretrained(model, tmp_path / "out")
     block.attention = mj.Attention(16, GROUPED.attention, rngs=nnx.Rngs(0))
     with pytest.raises(mj.InputError, match="edit_layers"):
         plain(tokens)
