@@ -183,7 +183,11 @@ OTHER_SETTINGS = {
     ),
     "scanned Qwen": (
         "qwen3_next",
-        QWEN_MOE | {"num_hidden_layers": 4, "layer_types": None, "full_attention_interval": 2},
+        QWEN_MOE
+        | {"num_hidden_layers": 4, "layer_types": None, "full_attention_interval": 2}
+        # A random head's output may nearly cancel, and its norm then magnifies the rounding.
+        # With the usual epsilon, transformers is up to 1.5e-4 from its own float64 gradients.
+        | {"rms_norm_eps": 1e-3},
     ),
 }
 
