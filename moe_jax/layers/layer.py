@@ -36,18 +36,18 @@ class Init(NamedTuple):
 
     def matrix(self, shape: tuple[int, ...], splits: Splits = (), **options: Any) -> nnx.Param:
         """[..., inputs, outputs]. Without `splits`, only FSDP splits it."""
-        draw = _drawing(_matrices, self.kernel_init, shape, jnp.dtype(self.param_dtype))
+        draw = drawing(_matrices, self.kernel_init, shape, jnp.dtype(self.param_dtype))
         splits = splits or (Split("fsdp", shape[-2]), None)
         return new_weight(Partial(draw, self.rngs.params()), splits, self.axes, **options)
 
     def table(self, rows: int, d_model: int) -> nnx.Param:
         """An embedding or a head, whose fan-in is its last dimension."""
-        draw = _drawing(_table, self.kernel_init, (rows, d_model), jnp.dtype(self.param_dtype))
+        draw = drawing(_table, self.kernel_init, (rows, d_model), jnp.dtype(self.param_dtype))
         splits = Split("tensor", rows), model_split(d_model)
         return new_weight(Partial(draw, self.rngs.params()), splits, self.axes)
 
     def zeros(self, shape: tuple[int, ...], splits: Splits, **options: Any) -> nnx.Param:
-        draw = _drawing(jnp.zeros, shape, jnp.dtype(self.param_dtype))
+        draw = drawing(jnp.zeros, shape, jnp.dtype(self.param_dtype))
         return new_weight(Partial(draw), splits, self.axes, **options)
 
     @property
@@ -266,7 +266,7 @@ def _on_device(layer: Layer, ctx: Context, x: Array, record: bool = False) -> Re
     return Results((y, choices if record else None), shared=stats)
 
 
-_drawing = functools.cache(
+drawing = functools.cache(
     functools.partial
 )  # One function for each shape, so that jit compiles it once.
 

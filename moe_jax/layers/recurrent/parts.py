@@ -1,6 +1,5 @@
 """The small modules of which recurrent layers are made."""
 
-import functools
 import math
 from typing import Any
 
@@ -13,7 +12,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels.recurrence import continue_convolution, short_convolution
 from moe_jax.kernels.recurrence.decay import scaled
-from moe_jax.layers.layer import Init
+from moe_jax.layers.layer import Init, drawing
 from moe_jax.layers.linear import inverse_rms
 from moe_jax.sharding import Context, ShardedModule, Split
 from moe_jax.sharding.params import Splits, new_weight
@@ -81,11 +80,8 @@ def unit_queries_and_keys(queries: Array, keys: Array) -> tuple[Array, Array]:
 
 def drawn(draw: Any, shape: tuple[int, ...], splits: Splits, init: Init) -> nnx.Param:
     """A small weight from `draw(shape, dtype, key)`, which is never narrowed."""
-    draw = _drawing(draw, shape, jnp.dtype(init.param_dtype))
+    draw = drawing(draw, shape, jnp.dtype(init.param_dtype))
     return new_weight(Partial(draw, init.rngs.params()), splits, init.axes, exact=True)
-
-
-_drawing = functools.cache(functools.partial)
 
 
 def ones(shape: tuple[int, ...], dtype: Any, key: Array) -> Array:
