@@ -1,5 +1,6 @@
 """The contract that every layer keeps, and how its weights are made."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -238,9 +239,22 @@ class LayerConfig:
 
 def run_layer(layer: Any, x: Array, ctx: Context, cache: Any = None) -> tuple[Any, Any, Any, Any]:
     """On a device: the output, stats, choices and cache, by way of any subclass's `__call__`."""
-    y, stats = layer(ctx.documents.zero_padding(x), ctx.replace(cache=cache))
+    with _unchanged(layer):
+        y, stats = layer(ctx.documents.zero_padding(x), ctx.replace(cache=cache))
     stats, cache = (stats, None) if cache is None else stats
     return y, *_split_choices(stats), cache
+
+
+@contextlib.contextmanager
+def _unchanged(layer: Any) -> Iterator[None]:
+    """A device works on a copy, so a dropout in it would repeat one mask for ever."""
+    before = jax.tree.leaves(layer)
+    yield
+    require(
+        list(map(id, before)) == list(map(id, jax.tree.leaves(layer))),
+        f"{type(layer).__name__} changed its own state, which would be lost: return it in the "
+        "stats or the cache, and draw noise from ctx.keys",
+    )
 
 
 def _reshape(tree: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
@@ -261,7 +275,8 @@ def _on_device(layer: Layer, ctx: Context, x: Array, record: bool = False) -> Re
     if ctx.cache is not None:
         y, _, _, cache = run_layer(layer, x, ctx, ctx.cache)
         return Results((y, None), cache)
-    y, stats, _ = layer.forward(ctx.documents.zero_padding(x), ctx, None)
+    with _unchanged(layer):
+        y, stats, _ = layer.forward(ctx.documents.zero_padding(x), ctx, None)
     stats, choices = _split_choices(stats)
     return Results((y, choices if record else None), shared=stats)
 

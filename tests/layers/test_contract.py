@@ -226,6 +226,20 @@ def test_a_router_that_counts_its_capacity_on_one_device_loses_no_more():
         assert_close(moe(X)[0], expected)
 
 
+def test_state_that_would_be_lost_is_refused():
+    class Dropping(mj.Layer):
+        def create_weights(self, init):
+            self.dropout = nnx.Dropout(0.5, rngs=init.rngs)
+
+        def forward(self, x, ctx, cache):
+            return self.dropout(x), None, cache
+
+    layer = Dropping(16, rngs=nnx.Rngs(0))
+    with pytest.raises(mj.InputError, match="Dropping changed its own state"):
+        layer(X)
+    assert_close(nnx.view(layer, deterministic=True)(X)[0], X, 0)
+
+
 def run_example(name):
     assert len((EXAMPLES / name).read_text("utf-8").splitlines()) < 60
     return runpy.run_path(str(EXAMPLES / name))
