@@ -1,6 +1,7 @@
 """Every use of a private JAX name, and every difference between versions."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -70,6 +71,27 @@ def tokamax_mask(**bounds: Any) -> Any:
     from tokamax._src.ops.attention.base import Mask
 
     return Mask(**bounds)
+
+
+def lazily_sharded(kind: Any, value: Any, **metadata: Any) -> Any:
+    """A Flax variable whose `out_sharding` is only metadata, so that it needs no mesh."""
+    return kind(value, **metadata | _LinenBox(kind).metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class _LinenBox:
+    """Flax 0.12.12 drops `eager_sharding` on the way to Linen, and then needs a mesh to return."""
+
+    kind: type
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {"eager_sharding": False, "linen_meta_type": self}
+
+    def from_nnx_metadata(self, metadata: dict[str, Any]) -> Any:
+        from flax.nnx.bridge import NNXMeta
+
+        return NNXMeta(self.kind, metadata.pop("value"), metadata | self.metadata)
 
 
 def let_tabulate_show_records() -> None:

@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from moe_jax._compat import lazily_sharded
 from moe_jax.errors import require
 from moe_jax.kernels.devices import device_class
 from moe_jax.manual_axes import vary, varying_axes
@@ -99,8 +100,8 @@ def annotated(weight: nnx.Variable, sharding: LogicalSharding) -> nnx.Variable:
     sharding = dataclasses.replace(sharding, stacked=stacked)
     if sharding_of(weight) == sharding:
         return weight
-    metadata = {**weight.get_metadata(), "out_sharding": sharding, "eager_sharding": False}
-    return type(weight)(weight.get_raw_value(), **metadata)
+    metadata = {**weight.get_metadata(), "out_sharding": sharding}
+    return lazily_sharded(type(weight), weight.get_raw_value(), **metadata)
 
 
 def with_metadata(tree: Tree) -> Tree:
@@ -134,7 +135,7 @@ def new_weight(
     abstract = layout.replace(mesh=layout.mesh.abstract_mesh)
     stacked = len(shape) - len(splits)
     sharding = LogicalSharding(splits, shape[stacked:], exact, stacked, axes, abstract)
-    return kind(values, out_sharding=sharding, eager_sharding=False)
+    return lazily_sharded(kind, values, out_sharding=sharding)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
