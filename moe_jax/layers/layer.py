@@ -281,9 +281,8 @@ def _on_device(layer: Layer, ctx: Context, x: Array, record: bool = False) -> Re
     return Results((y, choices if record else None), shared=stats)
 
 
-drawing = functools.cache(
-    functools.partial
-)  # One function for each shape, so that jit compiles it once.
+# One function for each shape, so that jit compiles it once.
+drawing = functools.cache(functools.partial)
 
 
 def _matrices(initializer: Initializer | None, shape: Any, dtype: Any, key: Array) -> Array:

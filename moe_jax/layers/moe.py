@@ -73,8 +73,9 @@ class MoE(RoutedLayer):
         require_integers(sizes, "d_model", "d_expert", "d_shared", "d_latent")
         require(shared_experts or not shared_gate, "shared_gate needs shared_experts")
         require_integers(sizes, "shared_experts", at_least=0)
-        init = Init(rngs, param_dtype, kernel_init, axes)
-        options: dict[str, Any] = dict(zip(Init._fields[:4], init, strict=False))
+        options: dict[str, Any] = {"param_dtype": param_dtype, "kernel_init": kernel_init}
+        options |= {"axes": axes, "rngs": rngs}
+        init = Init(**options)
         super().__init__(d_model, config, dtype=dtype, implementation=implementation, **options)
         self.router = Router(d_model, config, hash_table=hash_table, logit_bias=biases, **options)
         self.shared_gate = Linear(d_model, 1, init) if shared_gate else None
@@ -98,7 +99,8 @@ class MoE(RoutedLayer):
             routing = jax.tree.map(lambda a: jnp.where(real, a, -(a.dtype.kind == "i")), routing)
             stats = count_routing(self.config, routing, ctx.documents)
 
-        y, k = x if self.latent_down is None else self.latent_down(x), routing.experts.shape[-1]
+        y = x if self.latent_down is None else self.latent_down(x)
+        k = routing.experts.shape[-1]
         y = in_rounds(
             _visit_experts,
             self.experts,
@@ -207,9 +209,8 @@ class Experts(ShardedModule):
             left, right = (self._each("{}_adapter", lambda x, i=i: x.factors[i]) for i in range(2))
             extras = extras._replace(left=left, right=right)
         if plan.group_sizes is not None:  # Each row is a token with one expert.
-            ids = jnp.searchsorted(plan.group_sizes.cumsum(), jnp.arange(len(rows)), "right")[
-                :, None
-            ]
+            stops = plan.group_sizes.cumsum()
+            ids = jnp.searchsorted(stops, jnp.arange(len(rows)), "right")[:, None]
             weights = jnp.ones(ids.shape)
         options: Any = {"activation": self.activation, "implementation": self.implementation}
         y = apply_within(
