@@ -54,11 +54,11 @@ def generate_command(
 
     from moe_jax.cli.source import open_model
     from moe_jax.errors import require
-    from moe_jax.models.sampling import Sampler
+    from moe_jax.models.sampling import make_sampler
     from moe_jax.train.generation import continuations, stream_text
     from moe_jax.train.prompts import parse_prompt, read_records
 
-    Sampler(temperature, top_k, top_p)  # Refuses bad values before the weights are loaded.
+    make_sampler(temperature, top_k, top_p)  # Refuses bad values before the weights are loaded.
     records = [("--prompt", text) for text in prompt or ()]
     records += read_records(prompts.expanduser()) if prompts else []
     require(records, f"{prompts} holds no prompt" if prompts else "give --prompt or --prompts")

@@ -107,7 +107,10 @@ class MoE(RoutedLayer):
             stats = count_routing(self.config, routing, ctx.documents)
 
         y = x if self.latent_down is None else self.latent_down(x)
-        y = in_rounds(_visit_experts, self.experts, y, routing, self._schedule(routing, ctx))
+        schedule = self._schedule(routing, ctx)
+        y = in_rounds(_visit_experts, self.experts, y, routing, schedule)
+        if ctx.layout.shares_tokens:  # No hop has added up the parts of the experts' width.
+            y = ctx.layout.replace(tensor=schedule.tensor_axes).scatter_tokens(y)
         y = y if self.latent_up is None else self.latent_up(y)
 
         if self.config.zero_experts:

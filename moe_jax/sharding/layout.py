@@ -47,6 +47,8 @@ class Layout:
     """The axes over which the caller's own `shard_map` has already split the tokens."""
     check_vma: bool = True
     invariant: bool = False
+    shares_tokens: bool = False
+    """In decoding: the tensor axes split only weights, and their devices hold the same tokens."""
 
     @classmethod
     def of(cls, axes: Axes | None, weights: Any = None, tokens: Any = None) -> "Layout":
@@ -121,9 +123,9 @@ class Layout:
         return dataclasses.replace(self, **changes)
 
     def for_decoding(self) -> "Layout":
-        """There is no sequence to split, so every axis splits the batch.
+        """For a cache with all heads: there is no sequence to split, so all axes split the batch.
 
-        Weights are gathered over the expert axes on entry, and not for each token.
+        Weights are gathered over the expert axes on entry, and over the others by each layer.
         """
         return self.replace(batch=self.axes, context=(), tensor=(), spare_fsdp=(), zigzag=False)
 
@@ -134,6 +136,11 @@ class Layout:
     @property
     def axes(self) -> Names:
         return self.batch + self.context + self.tensor
+
+    @property
+    def token_axes(self) -> Names:
+        """Those along which devices hold different tokens."""
+        return self.batch + self.context + self.tensor * (not self.shares_tokens)
 
     def size(self, names: Names) -> int:
         return math.prod(self.mesh.shape[name] for name in names)
@@ -147,11 +154,12 @@ class Layout:
     def shards(self) -> SequenceShards:
         """The pieces of a sequence that devices hold."""
         sizes = tuple(self.mesh.shape.items())
-        return SequenceShards(sizes, self.context, self.tensor, self.zigzag)
+        tensor = () if self.shares_tokens else self.tensor
+        return SequenceShards(sizes, self.context, tensor, self.zigzag)
 
     def gather_tokens(self, x: Float[Array, "batch own *rest"]) -> Float[Array, "batch seq *rest"]:
         """The tokens of all devices that split a sublayer's weights between them."""
-        if not self.tensor:
+        if not self.tensor or self.shares_tokens:
             return x
         gathered = lax.all_gather(self.shards.split(x), self.tensor, axis=2, tiled=True)
         return lax.collapse(gathered, 1, 3)
@@ -160,6 +168,8 @@ class Layout:
         """Adds up those devices' partial results, and returns to each its own tokens."""
         if not self.tensor:
             return y
+        if self.shares_tokens:
+            return vary(lax.psum(vary(y, self.tensor), self.tensor), self.tensor)
         own = lax.psum_scatter(self.shards.split(y), self.tensor, scatter_dimension=2, tiled=True)
         return lax.collapse(own, 1, 3)
 
@@ -175,12 +185,19 @@ class Layout:
         if num_kv_heads % (devices := self.size(self.tensor)) == 0:
             return kv
         own, group = num_heads // devices, num_heads // num_kv_heads
-        query_heads = self.tensor_index * own + jnp.arange(0, own, math.gcd(own, group))
+        step = own // count_own_key_heads(num_heads, num_kv_heads, devices)
+        query_heads = self.tensor_index * own + jnp.arange(0, own, step)
         return kv[:, :, query_heads // group]
 
     @property
     def tensor_index(self) -> Array:
         return lax.axis_index(self.tensor) if self.tensor else jnp.int32(0)
+
+
+def count_own_key_heads(num_heads: int, num_kv_heads: int, devices: int) -> int:
+    """How many `Layout.own_key_heads` gives, where so many devices split the heads."""
+    own = num_heads // devices
+    return own // math.gcd(own, num_heads // num_kv_heads)
 
 
 @jax.tree_util.register_dataclass
@@ -238,4 +255,5 @@ class Context:
         found = dataclasses.replace(
             found, row=row, extent=extent._replace(shape=shape, packed=True)
         )
-        return self.replace(sequences=vary(found, self.layout.batch), token_ids=ids, replay=None)
+        axes = self.layout.axes if self.layout.shares_tokens else self.layout.batch
+        return self.replace(sequences=vary(found, axes), token_ids=ids, replay=None)

@@ -156,6 +156,12 @@ def weight_specs(tree: Any, layout: Layout) -> Any:
     return _map_weights(spec, tree)
 
 
+def narrowed_dtypes(tree: Any, dtype: DTypeLike | None) -> Any:
+    """For each array, the dtype in which `gather_weights` would send it."""
+    whole = LogicalSharding((), ())
+    return _map_weights(lambda node, x: _wire(x, sharding_of(node) or whole, dtype), tree)
+
+
 def weight_shardings(tree: Any, axes: Axes | None = None) -> Any:
     """A sharding on the current mesh for each array, for `jax.device_put` or `out_shardings`.
 

@@ -1,6 +1,7 @@
 """The one way from a caller's arrays to a device's own tokens, and back."""
 
 import dataclasses
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ class Results(NamedTuple):
     """Equal on all devices."""
     logits: Any = None
     """[batch, seq, vocab] for the gathered tokens, with the vocabulary split by tensor."""
+    by_device: Any = None
+    """Each device's own arrays, none a scalar, which only a later call's `by_device` may read."""
 
 
 class _Call(NamedTuple):
@@ -56,6 +59,8 @@ def run_sharded(
     by_token: Mapping[str, Any] = {},
     by_sequence: Mapping[str, Any] = {},
     shared: Mapping[str, Any] = {},
+    by_device: Mapping[str, Any] = {},
+    donated: Mapping[str, Any] = {},
     **static: Any,
 ) -> Results:
     """Compiles `function(module, ctx, **inputs)` and runs it on each device's part.
@@ -63,6 +68,7 @@ def run_sharded(
     An input named like a field of `Context` goes there. Those in `whole` are [batch, seq]
     integers of which a device gets whole sequences. `like` is the caller's [batch, seq, ...]
     array: a batch that the mesh does not divide is padded, and results come back as `like` is.
+    `donated` is like `by_device`, but the results may take its memory.
     """
     # Axes that the caller's shard_map has taken come first in any split.
     layout = layout.replace(batch=tuple(sorted(layout.batch, key=partial(_depth, layout))))
@@ -74,10 +80,12 @@ def run_sharded(
         by_sequence = {**by_sequence, "keys": keys}
     whole = {**whole, "segment_ids": checked_segment_ids(segment_ids, like.shape[:2])}
     call = _Call(function, tuple(static.items()), layout, like.shape, _spec_of(like, layout.mesh))
-    return _run(call, module, whole, dict(by_token), dict(by_sequence), dict(shared))
+    return _run(
+        call, module, *map(dict, (whole, by_token, by_sequence, shared, by_device, donated))
+    )
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, donate_argnums=7)
 def _run(call: _Call, *arrays: Any) -> Results:
     layout, spec, run = call.layout, call.spec, partial(_over_mesh, call)
     if layout.mesh.empty:
@@ -86,7 +94,8 @@ def _run(call: _Call, *arrays: Any) -> Results:
         return run(*arrays)
     tokens = PartitionSpec(*spec[:2])
     if layout.mesh.explicit_axes:
-        out = Results(tokens, layout.batch_spec(call.shape[0]), PartitionSpec(), tokens)
+        rows, own = layout.batch_spec(call.shape[0]), _each_own(layout)
+        out = Results(tokens, rows, PartitionSpec(), tokens, own)
         run = jax.sharding.auto_axes(run, axes=layout.mesh.explicit_axes, out_sharding=out)
     results = run(*arrays)
     by_token, logits = jax.tree.map(
@@ -99,9 +108,8 @@ def _run(call: _Call, *arrays: Any) -> Results:
 def _over_mesh(call: _Call, module: Any, *inputs: Any) -> Results:
     layout, (batch, length, *_), manual = call.layout, call.shape, call.layout.mesh.manual_axes
     if manual:  # Loops need their carries to vary as the weights do, from the start.
-        others = varying_axes((module, inputs)) - set(layout.axes)
-        module, inputs = vary((module, inputs), others)
-    whole, by_token, by_sequence, shared = inputs
+        module, inputs = vary((module, inputs), varying_axes((module, inputs)) - set(layout.axes))
+    whole, by_token, by_sequence, *others = inputs
     if outer := _outer(layout, layout.context + layout.tensor):
         whole = _join(vary(whole, outer), 1, outer)
     rows, tokens = _padded_shape(call)
@@ -111,14 +119,15 @@ def _over_mesh(call: _Call, module: Any, *inputs: Any) -> Results:
     def specs(depth: int) -> tuple[tuple[PartitionSpec, ...], Results]:
         batch, context, tensor = (
             tuple(name for name in names if _depth(layout, name) == depth)
-            for names in (layout.batch, layout.context, layout.tensor)
+            for names in (layout.batch, layout.context, layout.shards.tensor)
         )
         rows, tokens = jax.P(batch or None), jax.P(batch or None, context + tensor or None)
         logits = jax.P(batch or None, context or None, tensor or None)
-        return (rows, tokens, rows, jax.P()), Results(tokens, rows, jax.P(), logits)
+        own = _each_own(layout) if depth == 2 else jax.P()
+        return (rows, tokens, rows, jax.P(), own, own), Results(tokens, rows, jax.P(), logits, own)
 
     run: Any = partial(_on_device, call)
-    module, inputs = with_metadata(module), (whole, by_token, by_sequence, shared)
+    module, inputs = with_metadata(module), (whole, by_token, by_sequence, *others)
     if free := without(layout.mesh.axis_names, manual):
         run = jax.shard_map(
             # JAX misplaces what a nested shard_map keeps for its backward pass, but for its inputs.
@@ -135,17 +144,21 @@ def _over_mesh(call: _Call, module: Any, *inputs: Any) -> Results:
 
     by_token, logits = jax.tree.map(lambda y: y[:batch, :length], results[::3])
     by_sequence = jax.tree.map(lambda y: y[:batch], results.by_sequence)
-    return Results(by_token, by_sequence, results.shared, logits)
+    return results._replace(by_token=by_token, by_sequence=by_sequence, logits=logits)
 
 
-def _on_device(
-    call: _Call, module: Any, whole: Any, by_token: Any, by_sequence: Any, shared: Any
-) -> Results:
+def _each_own(layout: Layout) -> PartitionSpec:
+    return jax.P(without(layout.axes, layout.mesh.manual_axes) or None)
+
+
+def _on_device(call: _Call, module: Any, whole: Any, by_token: Any, *others: Any) -> Results:
     layout, shards = call.layout, call.layout.shards
     tokens = _padded_shape(call)[1] * layout.size(_outer(layout, shards.axes))
     inputs = jax.tree.map(lambda x: pad_axis(x, 1, tokens), whole)
     sequences = vary(_own_sequences(call, inputs.pop("segment_ids"), tokens), layout.batch)
-    inputs |= jax.tree.map(shards.from_blocks, by_token) | by_sequence | shared | dict(call.static)
+    inputs |= jax.tree.map(shards.from_blocks, by_token) | dict(
+        ChainMap(*others), **dict(call.static)
+    )
     fields = {name: inputs.pop(name) for name in Context.__annotations__ if name in inputs}
     results = call.function(module, Context(sequences, layout, **fields), **inputs)
     return results._replace(by_token=jax.tree.map(shards.to_blocks, results.by_token))
@@ -163,7 +176,7 @@ def _own_sequences(call: _Call, segment_ids: jax.Array | None, tokens: int) -> D
         real &= (row < batch) & (found.index < length)
     row += lax.axis_index(outer) * batch if outer else 0
     shape, packed = (batch * layout.size(outer), length), segment_ids is not None
-    extent = Extent(shape, packed, layout.axes, shards.axes, shards.count, shards.per_device)
+    extent = Extent(shape, packed, layout.token_axes, shards.axes, shards.count, shards.per_device)
     return dataclasses.replace(found, real=real, row=row, extent=extent)
 
 

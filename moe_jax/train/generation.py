@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from moe_jax.data.packing.mixture import Mixture
 from moe_jax.data.tokenizing.tokenizer import Tokenizer
@@ -12,6 +11,9 @@ from moe_jax.models.decoder import Decoder
 from moe_jax.models.generation import generate, stream
 from moe_jax.routing import row_keys
 from moe_jax.train.config import RunConfig
+
+BATCHES_PER_CALL = 4
+"""More would keep the rows fuller, and show results later."""
 
 
 class Continuation(NamedTuple):
@@ -45,12 +47,13 @@ def continuations(
     """In order, with `generate`'s options. A prompt's draws do not depend on `batch_size`."""
     options |= token_limits(model, tokenizer, options.get("stop_tokens"))
     keys = row_keys(options.pop("key", jax.random.key(0)), len(prompts))
-    for start in range(0, len(prompts), batch_size):
-        own = np.arange(len(prompts))[start : start + batch_size]
-        full = np.resize(own, min(batch_size, len(prompts)))  # The last compiles no new shape.
-        output = generate(model, [prompts[i] for i in full], key=keys[full], **options)
-        for i, row, n in zip(own, output.tokens.tolist(), output.lengths.tolist(), strict=False):
-            yield _continuation(tokenizer, prompts[i], row[:n], options["stop_tokens"])
+    for start in range(0, len(prompts), size := BATCHES_PER_CALL * batch_size):
+        own, own_keys = prompts[start : start + size], keys[start : start + size]
+        output = generate(model, own, key=own_keys, batch_size=batch_size, **options)
+        for prompt, row, n in zip(
+            own, output.tokens.tolist(), output.lengths.tolist(), strict=True
+        ):
+            yield _continuation(tokenizer, prompt, row[:n], options["stop_tokens"])
 
 
 def stream_text(

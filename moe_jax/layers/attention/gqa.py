@@ -19,6 +19,7 @@ from moe_jax.layers.linear import Linear, RMSNorm
 from moe_jax.layers.norms import ZeroCenteredRMSNorm, rms_normalize
 from moe_jax.layers.rope import Rope
 from moe_jax.sharding import Context, Layout, Split
+from moe_jax.sharding.layout import count_own_key_heads
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -153,7 +154,10 @@ class Attention(Layer):
         return self.output.reduce(mixed, layout), None, cache
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> KVCache:
-        config, heads = self.config, self.config.num_kv_heads
+        """On a device that has only some heads' weights, it is for those heads."""
+        config = self.config
+        devices = config.num_heads * config.value_width // self.output.kernel.shape[-2]
+        heads = count_own_key_heads(config.num_heads, config.num_kv_heads, devices)
         shapes = (heads, config.head_dim), (heads, config.value_width)
         return KVCache.empty(batch, capacity, dtype, *shapes)
 

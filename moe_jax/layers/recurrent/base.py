@@ -119,10 +119,12 @@ class RecurrentLayer(Layer):
         return self.output.reduce(lax.collapse(y, 2), layout), None, cache
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> RecurrentCache:
-        """It has room for any number of tokens, whatever the `capacity`."""
-        config = self.config
-        state = jnp.zeros((batch, config.num_heads, config.key_dim, config.value_dim), jnp.float32)
-        history = (jnp.zeros((batch, config.conv_width - 1, w), dtype) for w in config.widths)
+        """For any number of tokens, and for the heads whose weights this device has."""
+        config, convolutions = self.config, (self.query_conv, self.key_conv, self.value_conv)
+        widths = [convolution.taps.shape[-1] for convolution in convolutions]
+        heads = widths[2] // config.value_dim
+        state = jnp.zeros((batch, heads, config.key_dim, config.value_dim), jnp.float32)
+        history = (jnp.zeros((batch, config.conv_width - 1, width), dtype) for width in widths)
         return RecurrentCache(jnp.zeros(batch, jnp.int32), state, tuple(history))
 
     @property

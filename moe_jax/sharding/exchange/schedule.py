@@ -49,7 +49,11 @@ class Schedule:
     @property
     def assignments(self) -> int:
         """A device's share."""
-        return self.tokens * self.mean_k * self.layout.size(self.tensor_axes)
+        return self.tokens * self.mean_k * self.layout.size(self._gathering_axes)
+
+    @property
+    def _gathering_axes(self) -> Names:
+        return () if self.layout.shares_tokens else self.tensor_axes
 
     @property
     def per_host(self) -> int:
@@ -104,7 +108,7 @@ class Schedule:
                 hop = AllToAll(peers, own_experts * peers.stride, slab, ragged, min(mean / slab, 1))
             hops.append(hop)
             rows = hop.arriving(rows)
-        if widths := self.tensor_axes:
+        if widths := self._gathering_axes:
             if hops == [AllGather(Peers(axes, devices))]:  # One collective does both.
                 hops, widths = [], axes + widths
             hops.append(AllGather(Peers(widths, self.layout.size(widths))))
