@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from moe_jax._compat import standard_promotion
+from moe_jax.kernels.devices import widened_for_loop
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -31,7 +32,7 @@ def _jvp(term: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array
 
     def add_chunk(dtable: Any, own: Any) -> Any:
         value, (more, dchunk) = jax.value_and_grad(term, (0, 1))(table, *own)
-        return dtable + more if is_live[0] else None, (value, dchunk)
+        return dtable + more if is_live[0] else None, (value, widened_for_loop(dchunk))
 
     zeros = jnp.zeros_like(table, jnp.float32) if is_live[0] else None
     dtable, (values, dchunks) = lax.scan(add_chunk, zeros, chunks_and_labels)

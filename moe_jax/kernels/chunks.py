@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.errors import require
 from moe_jax.kernels.autodiff import forward_mode_only
 from moe_jax.kernels.common import ceil_div, pad_axis
-from moe_jax.kernels.devices import device_class
+from moe_jax.kernels.devices import device_class, widened_for_loop
 from moe_jax.manual_axes import vary_like
 
 Carry = TypeVar("Carry")
@@ -113,19 +113,24 @@ def over_chunks(
     if count == 1:
         return body(carry, jnp.int32(0), queries)
     queries = jax.tree.map(lambda x: pad_axis(x, 1, count * size), queries)
+    dtypes = []
 
     def step(carry: Carry, start: Array) -> tuple[Carry, Any]:
-        return body(carry, start, jax.tree.map(lambda x: slice_rows(x, start, size), queries))
+        chunk = jax.tree.map(lambda x: slice_rows(x, start, size), queries)
+        carry, outputs = body(carry, start, chunk)
+        dtypes.append(jax.tree.map(lambda x: x.dtype, outputs))
+        return carry, jax.tree.map(widened_for_loop, outputs)
 
-    def join(x: Array) -> Array:
-        return x.swapaxes(0, 1).reshape(x.shape[1], count * size, *x.shape[3:])[:, :length]
+    def join(x: Array, dtype: Any) -> Array:
+        x = x.astype(dtype).swapaxes(0, 1)
+        return x.reshape(len(x), count * size, *x.shape[3:])[:, :length]
 
     if device_class() != "cpu":
         # Or JAX hoists the body's broadcast constants, which each chunk then reads from memory.
         step = jax.checkpoint(step, prevent_cse=False)
     carry = vary_like(carry, queries)
     carry, outputs = lax.scan(step, carry, jnp.arange(count, dtype=jnp.int32) * size)
-    return carry, jax.tree.map(join, outputs)
+    return carry, jax.tree.map(join, outputs, dtypes[-1])
 
 
 def slice_rows(x: Array, start: Array, size: int, axis: int = 1) -> Array:

@@ -67,3 +67,11 @@ def posing_as_the_default() -> contextlib.AbstractContextManager[Any]:
 
 class _Absent(SimpleNamespace):
     __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+def widened_for_loop(x: jax.Array) -> jax.Array:
+    """For what a scan stacks, or slices under a gradient.
+
+    On a CPU, jax 0.10 rewrites a whole bfloat16 stack at each step, which takes quadratic time.
+    """
+    return x.astype("float32") if x.dtype == "bfloat16" and device_class() == "cpu" else x

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from moe_jax.kernels.chunks import chunk_budget, even_chunk
 from moe_jax.kernels.common import ceil_div, pad_axis
-from moe_jax.kernels.devices import device_class
+from moe_jax.kernels.devices import device_class, widened_for_loop
 from moe_jax.kernels.recurrence.decay import ChannelDecay, HeadDecay, exactly, halvings
 from moe_jax.kernels.recurrence.reference import State, Tokens
 
@@ -33,7 +33,7 @@ def recur(tokens: Tokens, state: State) -> tuple[Float[Array, "batch seq heads d
     blocks = ceil_div(chunks, per_block)
 
     def cut(x: Array) -> Array:
-        x = pad_axis(x, 1, blocks * per_block * size)
+        x = pad_axis(widened_for_loop(x), 1, blocks * per_block * size)
         x = x.reshape(batch, blocks, per_block, size, key_heads, -1, x.shape[3])
         return jnp.moveaxis(x, 0, 2)
 
@@ -41,7 +41,7 @@ def recur(tokens: Tokens, state: State) -> tuple[Float[Array, "batch seq heads d
     block = jax.checkpoint(_block, prevent_cse=False)
     grouped, outputs = lax.scan(block, grouped, jax.tree.map(cut, tokens))
     outputs = jnp.moveaxis(outputs, 2, 0).reshape(batch, -1, *tokens.values.shape[2:])
-    return outputs[:, :length], grouped.reshape(state.shape)
+    return outputs[:, :length].astype(tokens.values.dtype), grouped.reshape(state.shape)
 
 
 def _block(state: Array, tokens: Tokens) -> tuple[Array, Array]:
