@@ -194,6 +194,20 @@ def test_the_convolution_keeps_to_a_document_and_decoding_skips_padding(width):
     assert_close(np.concatenate(outputs, axis=1)[real], alone(x[real]))
 
 
+@pytest.mark.parametrize(("width", "halo"), [(1, 0), (4, 0), (4, 3), (2, 5)])
+def test_the_convolutions_gradients_are_those_of_its_definition(width, halo):
+    x, taps = normal(0, 2, halo + 9, 3), normal(1, width, 3)
+    position = np.random.default_rng(width).integers(0, 5, (2, 9))
+    back = np.arange(9)[:, None] + halo - np.arange(halo + 9)
+    reads = (back == np.arange(width)[::-1, None, None]) & (back <= position[:, None, :, None])
+
+    def defined(x, taps):
+        return jnp.einsum("bwts,bsc,wc->btc", reads.astype(np.float32), x, taps)
+
+    actual = value_and_grads(lambda x, taps: short_convolution(x, taps, position), x, taps)
+    assert_close(actual, value_and_grads(defined, x, taps))
+
+
 def test_misshapen_operands_are_named():
     queries, keys, values, log_decay, beta = operands("kda", 4)
     with pytest.raises(InputError, match="heads must divide"):

@@ -1,15 +1,17 @@
 """The short causal convolution that comes before a recurrence, with a filter for each channel."""
 
-from functools import partial
+from functools import partial, reduce
 
-import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from moe_jax.kernels.autodiff import bilinear
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.recurrence.decay import scaled
 
 
-@partial(jax.checkpoint, prevent_cse=False)  # Or the backward pass keeps `x` once for each tap.
 def short_convolution(
     x: Float[Array, "*batch halo_and_seq channels"],
     taps: Float[Array, "width channels"],
@@ -19,16 +21,48 @@ def short_convolution(
 
     `position` counts from that start. `x` may begin with a halo of earlier tokens.
     """
-    width, length = len(taps), position.shape[-1]
-    missing = max(width - 1 + length - x.shape[-2], 0)
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(missing, 0), (0, 0)])
+    missing = len(taps) - 1 + position.shape[-1] - x.shape[-2]
+    return _convolve(_padded(x, missing, 0), taps.astype(jnp.float32), position)
 
-    def term(back: int) -> Array:
-        earlier = x[..., x.shape[-2] - back - length : x.shape[-2] - back, :]
-        seen = jnp.where(position[..., None] >= back, earlier, 0)
-        return scaled(seen.astype(jnp.float32), taps[width - 1 - back].astype(jnp.float32))
 
-    return sum(map(term, range(1, width)), term(0))
+def _padded(x: Array, before: int, after: int) -> Array:
+    """Along the tokens of [..., seq, channels]. A negative amount cuts."""
+    edges = [(0, 0, 0)] * (x.ndim - 2) + [(before, after, 0), (0, 0, 0)]
+    return lax.pad(x, jnp.zeros((), x.dtype), edges)
+
+
+def _seen_by_taps(x: Array, position: Array) -> list[Array]:
+    length = position.shape[-1]
+    halo = x.shape[-2] - length
+    return [
+        jnp.where(position[..., None] >= halo - tap, x[..., tap : tap + length, :], 0)
+        for tap in range(halo + 1)
+    ]
+
+
+def _weighted_sum(terms: list[Array], taps: Array) -> Array:
+    products = [scaled(x.astype(jnp.float32), tap) for x, tap in zip(terms, taps, strict=True)]
+    return reduce(jnp.add, reversed(products))
+
+
+def _inputs_gradient(dy: Array, taps: Array, position: Array) -> Array:
+    # Slices of one padded array. JAX would pad each tap's term, which a CPU cannot vectorise.
+    halo = len(taps) - 1
+    dy, position = (_padded(x, halo, halo) for x in (dy, position[..., None]))
+    dy = lax.optimization_barrier(dy) if device_class() == "cpu" else dy
+    readers = [np.s_[..., back : dy.shape[-2] - halo + back, :] for back in range(halo + 1)]
+    terms = [jnp.where(position[own] >= back, dy[own], 0) for back, own in enumerate(readers)]
+    return _weighted_sum(terms[::-1], taps)
+
+
+def _taps_gradient(dy: Array, x: Array, position: Array) -> Array:
+    products = (dy * seen.astype(jnp.float32) for seen in _seen_by_taps(x, position))
+    return jnp.stack([product.reshape(-1, x.shape[-1]).sum(0) for product in products])
+
+
+@partial(bilinear, left_gradient=_inputs_gradient, right_gradient=_taps_gradient)
+def _convolve(x: Array, taps: Array, position: Array) -> Array:
+    return _weighted_sum(_seen_by_taps(x, position), taps)
 
 
 def continue_convolution(

@@ -46,9 +46,11 @@ class HeadDecay(NamedTuple):
     @classmethod
     def of(cls, log_decay: Float[Array, "*heads i 1"]) -> "HeadDecay":
         up_to = np.tri(log_decay.shape[-2], dtype=np.float32)
-        terms = up_to * log_decay.mT
+        flat = log_decay.reshape(-1, len(up_to))  # Without axes of length 1, as in `scaled`.
+        terms = up_to * lax.broadcast_in_dim(flat, (len(flat), *up_to.shape), (0, 2))
         between = jnp.exp(exactly(terms, np.tril(up_to, -1))) * up_to
-        return cls(jnp.exp(terms.sum(-1, keepdims=True)), between)
+        since_start = jnp.exp(terms.sum(-1)).reshape(log_decay.shape)
+        return cls(since_start, between.reshape(*log_decay.shape[:-1], -1))
 
     def scores(self, queries: Array, keys: Array) -> Float[Array, "*heads i j"]:
         return scaled(self.between, _dots(queries, keys))
