@@ -10,11 +10,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax._compat import standard_promotion
-from moe_jax.kernels.matmuls import exact_project
+from moe_jax.kernels.matmuls import exact_project, project
 
 
 def gating_matmul(x: Array, kernel: Array, dtype: str) -> Array:
     """`x @ kernel` in "float32", "float64" or "float8"."""
+    if dtype == "float32" and x.dtype == kernel.dtype == jnp.bfloat16:
+        return project(x, kernel)  # Their products are exact in float32, in which it sums.
     if dtype == "float32":
         return exact_project(x, kernel.astype(jnp.float32))
     wide = jax.dtypes.canonicalize_dtype("float64" if dtype == "float64" else "float32")

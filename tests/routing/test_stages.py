@@ -142,6 +142,9 @@ def test_gate_dtypes():
     rounded = jnp.asarray(x, jnp.bfloat16)
     assert logits("input", rounded).dtype == jnp.bfloat16
     assert_close(logits("float32", rounded), np.asarray(rounded, np.float64) @ kernel, 1e-6)
+    narrow = jnp.asarray(kernel, jnp.bfloat16)
+    exact = np.asarray(rounded, np.float64) @ np.asarray(narrow, np.float64)
+    assert_close(logits("float32", rounded, narrow), exact, 1e-6)
     assert_close(logits("float8"), quantized(x, -1) @ quantized(kernel, 0))
     cancelling = np.array([[[4097.0, -4096.0]]]), np.array([[4097.0], [4098.0]])
     assert jax.jit(lambda *a: logits("float64", *a))(*cancelling) == 1
