@@ -1,5 +1,6 @@
 """Reads one of the decoder's arrays onto its devices, a layer at a time."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,9 @@ from moe_jax.routing import RouterConfig
 
 TABLE_ROWS = 2**18
 """Of an n-gram table, read at a time."""
+
+Blocks = dict[tuple[range, ...], np.ndarray]
+"""The parts of a layer's array that this host's devices hold."""
 
 
 def read_array(
@@ -46,10 +50,12 @@ def read_array(
             require(tensor.dtype.kind not in "iub", f"tensor {name} holds integers")
         return tensor
 
-    def read_layer(layer: int) -> Any:
-        own = jax.tree.map(leaf.of_layer, sharding)
-        place = own.codes if is_quantized(own) else own
-        values = _read_layer(leaf.shape, dtype, place, read_tensor, sources[layer])
+    own = jax.tree.map(leaf.of_layer, sharding)
+    place = own.codes if is_quantized(own) else own
+    read_blocks = partial(_read_blocks, leaf.shape, dtype, place, read_tensor)
+
+    def on_devices(blocks: Blocks, layer: int) -> Any:
+        values = _from_blocks(leaf.shape, place, blocks)
         if factors:
             values = _merged(values, *(x[layer] for x in factors)).astype(dtype)
         if is_quantized(own):
@@ -57,13 +63,20 @@ def read_array(
         return jax.tree.map(_placed, values, own)
 
     if not leaf.stacked:
-        return jax.block_until_ready(read_layer(0))
-    stack = jax.tree.map(
-        lambda x, own: jnp.zeros(x.shape, x.dtype, device=_on_mesh(own)), leaf.leaf, sharding
-    )
-    for layer in range(len(sources)):
-        stack = jax.tree.map(partial(_store, layer=layer), stack, read_layer(layer))
-        jax.block_until_ready(stack)
+        return jax.block_until_ready(on_devices(read_blocks(sources[0]), 0))
+    with ThreadPoolExecutor(1) as reader:  # It reads a layer while the one before is stored.
+        ahead = reader.submit(read_blocks, sources[0])
+        stack = jax.tree.map(
+            lambda x, whole: jnp.zeros(x.shape, x.dtype, device=_on_mesh(whole)),
+            leaf.leaf,
+            sharding,
+        )
+        for layer in range(len(sources)):
+            blocks = ahead.result()
+            if sources[layer + 1 :]:
+                ahead = reader.submit(read_blocks, sources[layer + 1])
+            stack = jax.tree.map(partial(_store, layer=layer), stack, on_devices(blocks, layer))
+            jax.block_until_ready(stack)
     return jax.tree.map(_placed, stack, sharding)
 
 
@@ -85,19 +98,19 @@ def _store(stack: jax.Array, array: jax.Array, layer: int) -> jax.Array:
     return lax.dynamic_update_index_in_dim(stack, array, layer, 0).view(dtype)
 
 
-def _read_layer(
+def _ranges(shape: tuple[int, ...], index: Any) -> tuple[range, ...]:
+    return tuple(range(size)[part] for size, part in zip(shape, index, strict=True))
+
+
+def _read_blocks(
     shape: tuple[int, ...],
     dtype: Any,
     sharding: Sharding,
     read_tensor: Any,
     source: Source,
-) -> jax.Array:
+) -> Blocks:
     """Reads each tensor at most once, and none of the experts that only other hosts hold."""
-
-    def ranges(index: Any) -> tuple[range, ...]:
-        return tuple(range(size)[part] for size, part in zip(shape, index, strict=True))
-
-    indices = set(map(ranges, sharding.addressable_devices_indices_map(shape).values()))
+    indices = {_ranges(shape, x) for x in sharding.addressable_devices_indices_map(shape).values()}
     blocks = {index: np.empty(tuple(map(len, index)), dtype) for index in indices}
     for expert, name in enumerate(source.tensors(shape)):
         places = list(blocks.items())
@@ -112,8 +125,13 @@ def _read_layer(
             tensor = source.view(read_tensor(name), shape).reshape(shape[source.is_per_expert :])
             for index, place in places:
                 copy_finite(name, tensor[tuple(slice(x.start, x.stop) for x in index)], place)
+    return blocks
 
+
+def _from_blocks(shape: tuple[int, ...], sharding: Sharding, blocks: Blocks) -> jax.Array:
     if not isinstance(sharding, NamedSharding):
         # Not committed to its device, so that it can later be used on a mesh.
         return jax.device_put(*blocks.values())
-    return jax.make_array_from_callback(shape, sharding, lambda index: blocks[ranges(index)])
+    return jax.make_array_from_callback(
+        shape, sharding, lambda index: blocks[_ranges(shape, index)]
+    )

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -117,6 +118,16 @@ class _Array(NamedTuple):
     def value(self) -> jax.Array:
         return _layer_of(self.whole, self.adapter, self.layer)
 
+    @property
+    def is_plain(self) -> bool:
+        """Neither quantised nor adapted."""
+        return isinstance(self.whole, jax.Array) and self.adapter is None
+
+    def on_host(self) -> np.ndarray:
+        if self.is_plain and [x.platform for x in self.whole.devices()] == ["cpu"]:
+            return np.asarray(self.whole)[... if self.layer is None else self.layer]  # No copy.
+        return on_host(self.value())
+
 
 @jax.jit
 def _layer_of(whole: jax.Array, adapter: Any, layer: Any) -> jax.Array:
@@ -162,6 +173,8 @@ def _dtypes(arrays: list[_Array], origin: Origin, wanted: DTypeLike | None) -> d
         narrow = stored(array)
         if not jnp.issubdtype(narrow, jnp.floating) or np.dtype(narrow).itemsize >= 4:
             return True
+        if array.is_plain and array.whole.dtype == narrow:
+            return True
         value = array.value()
         return bool(jnp.array_equal(value.astype(narrow).astype(value.dtype), value))
 
@@ -175,18 +188,21 @@ def _dtypes(arrays: list[_Array], origin: Origin, wanted: DTypeLike | None) -> d
 def _tensors(arrays: list[_Array], dtypes: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
     unfinished: dict[str, tuple[np.ndarray, int]] = {}  # With the number of parts that they lack.
     for array in arrays:
-        value, source = on_host(array.value()), array.source
+        value, source, copies, finished = array.on_host(), array.source, [], []
         for expert, (name, shape) in enumerate(source.tensors(array.shape).items()):
             if name not in unfinished:
                 unfinished[name] = np.empty(shape, dtypes[array.name]), len(source.part.sizes)
             tensor, lacking = unfinished.pop(name)
             values = value[expert] if source.is_per_expert else value
             place = source.view(tensor, array.shape)
-            copy_finite(name, values.reshape(place.shape), place)
+            copies.append((name, values.reshape(place.shape), place))
             if lacking > 1:
                 unfinished[name] = tensor, lacking - 1
             else:
-                yield name, tensor
+                finished.append((name, tensor))
+        with ThreadPoolExecutor(os.cpu_count()) as threads:  # Each transposes an expert.
+            list(threads.map(lambda copy: copy_finite(*copy), copies))
+        yield from finished
     require(not unfinished, f"the model has only a part of the tensors {', '.join(unfinished)}")
 
 

@@ -158,5 +158,6 @@ def copy_finite(name: str, values: np.ndarray, place: np.ndarray) -> None:
 
 def _is_finite(values: np.ndarray) -> bool:
     if values.dtype == ml_dtypes.bfloat16:  # Its `isfinite` would slow a load by half.
-        return (values.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7F80
+        positive, negative = (values.view(bits).max(initial=0) for bits in (np.int16, np.uint16))
+        return bool(positive < 0x7F80 and negative < 0xFF80)
     return bool(np.isfinite(values).all())
