@@ -5,6 +5,7 @@ inside its function.
 """
 
 import logging
+import sys
 
 import typer
 
@@ -18,6 +19,7 @@ from moe_jax.cli.harness import harness_command
 from moe_jax.cli.plan import plan_command
 from moe_jax.cli.report import report_command
 from moe_jax.cli.train import train_command
+from moe_jax.without_torch import declare_torch_unneeded
 
 app = typer.Typer(
     help="Plan, train, inspect, evaluate, sample and export Mixture-of-Experts language models.",
@@ -41,4 +43,6 @@ def main() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("moe_jax").setLevel(logging.INFO)
     hide_background_failures()
+    if sys.argv[1:2] != ["harness"]:  # Some of its tasks score with transformers' models.
+        declare_torch_unneeded()
     app(prog_name="moe-jax")

@@ -11,6 +11,7 @@ from typing import Any
 from moe_jax.errors import InputError, require
 from moe_jax.hf.files import parse_json
 from moe_jax.hf.origin import Files
+from moe_jax.without_torch import unneeded_torch_hidden
 
 REMARKS = ("PyTorch was not found", "You are using a model of type")
 PROBE = "It's 1234 o'clock,\n\n  café 中"
@@ -24,7 +25,8 @@ def import_transformers() -> Any:
     """Without its remarks on models, which do not bear on tokenizers."""
     for name in ("transformers", "transformers.configuration_utils"):
         logging.getLogger(name).addFilter(lambda record: not str(record.msg).startswith(REMARKS))
-    import transformers
+    with unneeded_torch_hidden():
+        import transformers
 
     return transformers
 
