@@ -1,0 +1,1 @@
+"""Every feature through each interface, small and large, beside transformers or a limit."""
