@@ -3,6 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,8 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-
-from benchmarks.timing import compile_call
 
 LARGE = 10
 """The work of a case's large trial, in units of its small one's."""
@@ -32,8 +31,8 @@ class Case(NamedTuple):
     """Returns the trial for a scale of 1 or `LARGE`."""
     beside: str = "transformers"
     is_limit: bool = False
-    rounds: int = 9
-    """The most calls after the first."""
+    is_process: bool = False
+    """Then each call is timed once, as it takes seconds."""
     turn: tuple[int, int] = (0, 1)
     """A run has it if the seed leaves this remainder of that period. Such cases compile long."""
 
@@ -76,8 +75,8 @@ def our_gradients(function, cotangent, *operands, fixed=()):
         y, pull_back = jax.vjp(lambda *operands: function(*operands, *fixed), *operands)
         return y, pull_back(cotangent.astype(y.dtype))
 
-    call, _ = compile_call(run, as_jax(cotangent), operands, fixed)
-    return lambda: call()[0]
+    call = partial(jax.jit(run), as_jax(cotangent), operands, fixed)
+    return lambda: jax.block_until_ready(call())[0]
 
 
 def their_gradients(function, cotangent, *operands, module=None):

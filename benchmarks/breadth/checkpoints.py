@@ -156,7 +156,9 @@ def in_each_setting(model, make_call, *, attention=True, experts=("grouped_mm", 
     calls = {}
     for setting in itertools.product(attentions if attention else attentions[:1], experts):
         enter(*setting)
-        calls[" ".join(setting)] = partial(run, setting, make_call())
+        calls[" ".join(setting[not attention : 1 + bool(experts[1:])])] = partial(
+            run, setting, make_call()
+        )
     return calls
 
 

@@ -222,10 +222,10 @@ def compiled_once(prepare):
 
 
 CASES = {
-    "command/data": Case(data, rounds=0),
-    "command/generate": Case(compiled_once(generate), rounds=0, turn=(0, 4)),
-    "command/eval": Case(compiled_once(evaluate), rounds=0, turn=(1, 4)),
-    "command/train": Case(compiled_once(train), "peft", rounds=0, turn=(2, 4)),
-    "command/export": Case(export, rounds=0, turn=(3, 4)),
-    "command/report": Case(report, "json and matplotlib", is_limit=True, rounds=0),
+    "command/data": Case(data, is_process=True),
+    "command/generate": Case(compiled_once(generate), is_process=True, turn=(0, 4)),
+    "command/eval": Case(compiled_once(evaluate), is_process=True, turn=(1, 4)),
+    "command/train": Case(compiled_once(train), "peft", is_process=True, turn=(2, 4)),
+    "command/export": Case(export, is_process=True, turn=(3, 4)),
+    "command/report": Case(report, "json and matplotlib", is_limit=True, is_process=True),
 }

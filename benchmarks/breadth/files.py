@@ -1,5 +1,6 @@
 """Loading, exporting and saving a model. Its files are in the page cache, and end on the disk."""
 
+import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -31,8 +32,8 @@ def sized(call, peer, theirs):
 
 
 def loading(draw):
-    """transformers maps what it need not convert, so one value of each page is read."""
-    checkpoint = growing_checkpoints(draw)
+    """From bfloat16, as published. transformers may only map a weight, so each page is read."""
+    checkpoint = growing_checkpoints(dataclasses.replace(draw, dtype="bfloat16"))
 
     def trial(scale):
         theirs, folder = checkpoint(scale)

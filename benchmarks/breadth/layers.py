@@ -42,7 +42,7 @@ def router(draw):
     return trial
 
 
-def moe(draw, **sizes):
+def moe(draw, implementations=("grouped_mm", "eager"), **sizes):
     config = draw_config(draw, vocab=256, **sizes)
     (ours, theirs), least = both_models(draw, config), draw.size("tokens", 80, 200)
     own, other = ours.layers.prefix[0].ffn, theirs.model.layers[0].mlp
@@ -50,7 +50,7 @@ def moe(draw, **sizes):
     def trial(scale):
         x = draw.normal(1, scale * least, config.hidden_size)
         peer = partial(their_gradients, lambda x: first(other(x)), x, x, module=other)
-        peers = in_each_setting(theirs, peer, attention=False)
+        peers = in_each_setting(theirs, peer, attention=False, experts=implementations)
         return Trial(our_gradients(output_of, x, own, as_jax(x)), peers, scale, tokens(x))
 
     return trial
@@ -100,6 +100,9 @@ def tokens(x):
 CASES = {
     "layer/router": Case(router),
     "layer/experts": Case(moe),
-    "layer/narrow_experts": Case(partial(moe, experts=(96, 256), d_expert=(64, 128))),
+    # With so many, "eager" is many times slower.
+    "layer/narrow_experts": Case(
+        partial(moe, implementations=["grouped_mm"], experts=(96, 256), d_expert=(64, 128))
+    ),
     **{f"layer/{kind}": Case(partial(attention, kind=kind)) for kind in ATTENTIONS},
 }

@@ -1,6 +1,7 @@
 """Times a case, and judges its line."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,8 @@ from benchmarks.breadth.case import LARGE, as_numpy
 
 TOLERANCE = {"float32": 0.02, "bfloat16": 0.2}
 """Of the outputs' relative distance. It tells other work from rounding and flipped choices."""
-SECONDS = 1.5
-"""A case's calls take turns for about so long."""
+SECONDS, MOST_ROUNDS = 1.0, 9
+"""A case's calls take turns twice, and then until either is reached."""
 
 
 class Line(NamedTuple):
@@ -54,9 +55,10 @@ def measure(name, case, draw):
     """Each time is the least of its calls, which take turns. A setting of None is ours."""
     make = case.prepare(draw)
     trials, calls, best = (make(1), make(LARGE)), {}, {}
-    for size, trial in enumerate(trials):
-        calls[size, None] = trial.ours
-        best[size, None], expected = timed(trial.ours)
+    with ThreadPoolExecutor(1 if case.is_process else 2) as threads:  # Both sizes compile at once.
+        firsts = list(threads.map(timed, [trial.ours for trial in trials]))
+    for size, (trial, first) in enumerate(zip(trials, firsts, strict=True)):
+        calls[size, None], (best[size, None], expected) = trial.ours, first
         for setting, call in trial.others.items():
             calls[size, setting] = call
             best[size, setting], result = timed(call)
@@ -67,14 +69,14 @@ def measure(name, case, draw):
         return min((best[size, setting], setting) for setting in trials[size].others)
 
     deadline = time.perf_counter() + SECONDS
-    for turn in range(case.rounds):
+    for turn in range(0 if case.is_process else MOST_ROUNDS):
         for (size, setting), call in calls.items():
-            # A slow peer's first call holds little warming up, and a distant one cannot matter.
-            is_distant = best[size, setting] > 2 * min(fastest(size)[0], best[size, None])
+            # A slow first call holds little warming up, and a distant setting cannot matter.
+            is_distant = best[size, setting] > 2 * fastest(size)[0]
             is_settled = best[size, setting] > 1 or (is_distant and turn > 0)
             if setting is None or not is_settled:
                 best[size, setting] = min(best[size, setting], timed(call)[0])
-        if time.perf_counter() > deadline:
+        if turn and time.perf_counter() > deadline:
             break
 
     small, large = seconds = best[0, None], best[1, None]

@@ -84,10 +84,11 @@ def training(draw, lora):
         theirs.float()  # Both keep trained weights in float32.
     their_step = adamw_step(theirs)
     train = TrainConfig(steps=99, batch_size=1, seq_len=length, learning_rate=1e-8, lora=lora)
-    state, step = initial_state(ours, train), make_step(train)
+    step = make_step(train)
 
     def trial(scale):
         tokens = draw.values.integers(config.vocab_size, size=(scale, length), dtype=np.int32)
+        state = initial_state(jax.tree.map(jax.numpy.copy, ours), train)
 
         def call():
             nonlocal state
