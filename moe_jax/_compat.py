@@ -32,6 +32,11 @@ def vmapped_mesh_axes() -> frozenset[str]:
     return frozenset({*axes.spmd_axis_names, *axes.explicit_mesh_axis_names})
 
 
+def is_tracing() -> bool:
+    """Whether this runs under `jit` or another transformation, where the host sees no values."""
+    return not core.trace_state_clean()
+
+
 def legacy_mesh() -> jax.sharding.Mesh:
     """The mesh of `with mesh:`, which is empty outside one."""
     return mesh_context.thread_resources.env.physical_mesh

@@ -12,6 +12,7 @@ import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
+from moe_jax._compat import is_tracing
 from moe_jax.errors import InputError
 from moe_jax.sharding.layout import Layout
 from moe_jax.sharding.mesh import place, without
@@ -19,6 +20,8 @@ from moe_jax.sharding.params import weight_specs
 
 COPY_SHARE = 0.5
 """Of a device's free memory, what copies of weights may take. The cache needs the rest."""
+TRACED_SHARE = 0.25
+"""Of a device's memory, what counts as free under `jit`, in a program that has yet to run."""
 
 
 def for_generation(model: Any, layout: Layout, dtypes: Any, can_split: bool) -> tuple[Any, Layout]:
@@ -79,17 +82,19 @@ def _layouts(layout: Layout, can_split: bool) -> Iterator[Layout]:
 
 def free_bytes(layout: Layout) -> int:
     """Of the fullest device. Hosts agree on it, since they must run the same programs."""
+    devices = jax.local_devices()[: layout.mesh.size or 1]
 
     def free(device: Any) -> int:
         if "bytes_limit" in (stats := device.memory_stats() or {}):
-            return stats["bytes_limit"] - stats["bytes_in_use"]
-        sharing = min(max(layout.mesh.size, 1), jax.local_device_count())
-        return psutil.virtual_memory().available // sharing
+            total, unused = stats["bytes_limit"], stats["bytes_limit"] - stats["bytes_in_use"]
+        else:
+            host = psutil.virtual_memory()
+            total, unused = host.total // len(devices), host.available // len(devices)
+        return int(total * TRACED_SHARE) if is_tracing() else unused
 
-    mebibytes = np.int32(min(map(free, jax.local_devices()[: layout.mesh.size or 1])) >> 20)
-    if layout.mesh.size > jax.local_device_count():
-        with jax.ensure_compile_time_eval():
-            mebibytes = multihost_utils.process_allgather(mebibytes).min()
+    mebibytes = np.int32(min(map(free, devices)) >> 20)
+    if layout.mesh.size > len(devices) and jax.process_count() > 1 and not is_tracing():
+        mebibytes = multihost_utils.process_allgather(mebibytes).min()
     return int(mebibytes) << 20
 
 

@@ -53,18 +53,18 @@ class StandIn:
         each = len(rows) // self.lanes
         return [rows[lane * each + i] for (lane, _), i in np.ndenumerate(kept)]
 
-    def decode(self, rows, slots, room, steps, endings):
+    def decode(self, rows, progress, room, steps, endings):
         tokens, counts = np.zeros((len(rows), room), int), np.zeros(len(rows), int)
-        limit, at_first = slots.limit.copy(), np.sum(slots.drawn < slots.limit)
+        limit, at_first = progress.limit.copy(), np.sum(progress.drawn < progress.limit)
         for step in range(steps):
-            active = np.flatnonzero(slots.drawn + counts < limit)
+            active = np.flatnonzero(progress.drawn + counts < limit)
             if len(active) <= max(at_first - endings, 0):
                 break
             self.widths.append(len(rows))
             for row in active:
-                rows[row].append(token := next_token(rows[row], slots.key_data[row]))
+                rows[row].append(token := next_token(rows[row], progress.key_data[row]))
                 tokens[row, step], counts[row] = token, counts[row] + 1
-                limit[row] = limit[row] if token else slots.drawn[row] + counts[row]
+                limit[row] = limit[row] if token else progress.drawn[row] + counts[row]
         return rows, (Generation(tokens, -tokens, counts), limit)
 
 
@@ -127,7 +127,7 @@ def test_lengths_within_a_factor_of_two_keep_their_shapes(lengths, new, random):
     first = shapes_for(lengths, new)
     *others, other_new = (random.randint(-(-n // 2), 2 * n) for n in (*lengths, new))
     assert shapes_for(others, other_new) == first
-    assert max(others) + other_new <= first.capacity <= max(3 * (max(lengths) + new + 32), 256)
+    assert max(others) + other_new <= first.capacity <= max(2.5 * (max(lengths) + new + 32), 256)
 
 
 def test_a_cache_that_memory_cannot_hold_gets_fewer_rows_and_no_spare_room(monkeypatch):

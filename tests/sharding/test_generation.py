@@ -70,6 +70,7 @@ def test_weights_stay_where_they_are(mesh, free, parts, decoding_loops, monkeypa
 
 def test_without_room_for_a_copy_weights_are_gathered_as_they_are_used(monkeypatch):
     monkeypatch.setattr(decoding, "free_bytes", lambda _: 0)
-    with jax.set_mesh(mj.make_mesh(fsdp=2)), pytest.warns(match="gathered for each token"):
+    with jax.set_mesh(mj.make_mesh(fsdp=2)):
         model = sharded(tiny_model(WIDE))
+    with pytest.warns(match="gathered for each token"):  # On the weights' own mesh.
         assert_close(rollouts(model), on_one_device())

@@ -11,13 +11,13 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Int
 
-from moe_jax._compat import standard_promotion
+from moe_jax._compat import is_tracing, standard_promotion
 from moe_jax.errors import require, require_ids, require_integers
 from moe_jax.kernels.grouped_matmul.mlp import is_elementwise
 from moe_jax.layers.mlp import MLP
 from moe_jax.layers.moe import Experts
 from moe_jax.models.decoder import Decoder
-from moe_jax.models.generation.programs import Programs, Slots
+from moe_jax.models.generation.programs import Programs, Progress
 from moe_jax.models.generation.results import Answers, Generation
 from moe_jax.models.generation.scheduler import Requests, Scheduler
 from moe_jax.models.generation.shapes import SHORTEST, choose_shapes
@@ -60,7 +60,7 @@ def generate(
     sampler = make_sampler(temperature, top_k, top_p, vocab_size)
     _check_sizes(batch_size, prefill_chunk)
     programs, requests = _prepare(model, prompts, max_new_tokens, sampler, stop_tokens, key, record)
-    if requests.limits.any() and _is_traced(model, requests.key_data):
+    if requests.limits.any() and is_tracing():
         return _in_fixed_batches(programs, requests, batch_size, prefill_chunk)
     answers = Answers(model, requests.prompts, requests.limits.max(), record)
     if requests.limits.any():
@@ -144,13 +144,7 @@ def _keys(key: Array | None, count: int) -> tuple[Any, Any]:
     # More keys than needed, so that other numbers of prompts compile nothing.
     keys = row_keys(key, max(next_power_of_two(count), 256) if is_one else count)
     data = replicated(jax.random.key_data(keys))
-    return (data if _is_traced(data) else np.asarray(data))[:count], jax.random.key_impl(keys)
-
-
-def _is_traced(*values: Any) -> bool:
-    """Whether the host cannot see results. Under `jit`, even a new array is a tracer."""
-    leaves = jax.tree.leaves((values, jax.device_put(np.int32(0))))
-    return any(isinstance(x, jax.core.Tracer) for x in leaves)
+    return (data if is_tracing() else np.asarray(data))[:count], jax.random.key_impl(keys)
 
 
 def _placed(model: Decoder) -> tuple[Decoder, Layout]:
@@ -186,8 +180,8 @@ def _in_fixed_batches(
     def batch(own: slice) -> Generation:
         prompts, limits = requests.prompts[own], requests.limits[own]
         rows, noted = programs.prefill(prompts, chunk, longest + new)
-        slots = Slots(requests.key_data[own], np.zeros_like(limits), limits)
-        _, results = programs.decode(rows, slots, new, new, len(prompts))
+        progress = Progress(requests.key_data[own], np.zeros_like(limits), limits)
+        _, results = programs.decode(rows, progress, new, new, len(prompts))
         noted, (output, _) = replicated((noted, results))
         columns = np.array([[len(prompt)] for prompt in prompts]) + np.arange(new)
 

@@ -35,7 +35,7 @@ class Rows(NamedTuple):
         return Rows(*(jax.tree.map(partial(function, axis), *trees) for axis, *trees in fields))
 
 
-class Slots(NamedTuple):
+class Progress(NamedTuple):
     """What each row is to draw. It is active while it has `drawn` less than its `limit`."""
 
     key_data: Any
@@ -78,7 +78,7 @@ class Programs:
         return self._run(_keep, None, kept.size, **inputs).by_device
 
     def decode(
-        self, rows: Rows, slots: Slots, room: int, steps: int, endings: int
+        self, rows: Rows, progress: Progress, room: int, steps: int, endings: int
     ) -> tuple[Rows, tuple[Generation, Array]]:
         """Takes `steps` of at most `room`, or fewer once so many rows, or all, have ended.
 
@@ -87,8 +87,8 @@ class Programs:
         results = self._run(
             _decode,
             self.model,
-            len(slots.limit),
-            by_sequence={"slots": slots},
+            len(progress.limit),
+            by_sequence={"progress": progress},
             shared={
                 "sampler": self.sampler,
                 "is_stop": self.is_stop,
@@ -110,8 +110,9 @@ def _blank(model: Decoder, ctx: Context, capacity: int) -> Results:
     count, split = len(ctx.sequences.real), len(model.layers.prefix)
     # Layers size a cache by the heads that they compute with. Nothing is gathered for shapes.
     cache = gather_weights(model.layers, ctx.layout).init_cache(count, capacity, model.dtype)
-    rows = Rows(jnp.zeros((count, model.config.d_model), model.dtype), cache[:split], cache[split:])
-    return Results(by_device=vary(rows, ctx.layout.axes))
+    # Any value would do. Without a current mesh, only a weight tells `jit` the devices.
+    hidden = jnp.full((count, model.config.d_model), model.embedding[0, 0], model.dtype)
+    return Results(by_device=vary(Rows(hidden, cache[:split], cache[split:]), ctx.layout.axes))
 
 
 def _admit(_: None, ctx: Context, rows: Rows, ready: Rows, source: Array) -> Results:
@@ -165,7 +166,7 @@ def _decode(
     model: Decoder,
     ctx: Context,
     rows: Rows,
-    slots: Slots,
+    progress: Progress,
     sampler: Sampler,
     is_stop: Array,
     until: Array,
@@ -174,10 +175,12 @@ def _decode(
     record: bool,
 ) -> Results:
     layout, (steps, endings) = ctx.layout, until
-    draw = _drawing(model, layout, sampler, jax.random.wrap_key_data(slots.key_data, impl=key_type))
+    draw = _drawing(
+        model, layout, sampler, jax.random.wrap_key_data(progress.key_data, impl=key_type)
+    )
 
     def step(state: _Loop) -> _Loop:
-        drawn = slots.drawn + state.new.lengths
+        drawn = progress.drawn + state.new.lengths
         token, logprob = draw(state.rows.hidden, drawn)
         active = drawn < state.limit
         limit = jnp.where(active & is_stop[token], drawn + 1, state.limit)
@@ -190,11 +193,11 @@ def _decode(
         return _Loop(state.step + 1, rows, limit, new._replace(lengths=state.new.lengths + active))
 
     def count_active(state: _Loop) -> Array:
-        own = (slots.drawn + state.new.lengths < state.limit).sum()
+        own = (progress.drawn + state.new.lengths < state.limit).sum()
         return lax.psum(own, layout.axes) // layout.size(layout.tensor)
 
-    new = empty_generation(model, (len(slots.limit), room), room * record)
-    start = _Loop(jnp.int32(0), rows, *vary((slots.limit, new), layout.axes))
+    new = empty_generation(model, (len(progress.limit), room), room * record)
+    start = _Loop(jnp.int32(0), rows, *vary((progress.limit, new), layout.axes))
     fewest = jnp.maximum(count_active(start) - endings, 0)
     end = lax.while_loop(lambda x: (x.step < steps) & (count_active(x) > fewest), step, start)
     return Results(by_device=end.rows, by_sequence=_of_lane((end.new, end.limit), layout))

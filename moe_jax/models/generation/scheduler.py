@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from moe_jax.kernels.common import ceil_div
-from moe_jax.models.generation.programs import Programs, Slots
+from moe_jax.models.generation.programs import Programs, Progress
 from moe_jax.models.generation.results import Answers
 from moe_jax.models.generation.shapes import Reader, Shapes
 from moe_jax.sharding import replicated
@@ -46,7 +46,7 @@ class Scheduler:
     ) -> None:
         self.programs, self.requests, self.shapes = programs, requests, shapes
         self.answers, self.unread = answers, collections.deque(_groups(requests, shapes))
-        self.rows = programs.blank(shapes.lanes * shapes.rows, shapes.capacity)
+        self.rows: Any = None
         self.held = np.full((shapes.lanes, shapes.rows), FREE)
         """The request in each row."""
         self.ready: Any = None
@@ -76,9 +76,19 @@ class Scheduler:
                     self.held[lane, row], source[lane, row] = self.waiting[lane].pop(0)
             if (source == FREE).all():  # Only other lanes' requests wait.
                 return
-            self.rows = self.programs.admit(self.rows, self.ready, source)
-            if not any(self.waiting):
-                self.ready = None
+            self._admit(source)
+
+    def _admit(self, source: Int[np.ndarray, "lanes rows"]) -> None:
+        shapes, is_first = self.shapes, self.rows is None
+        is_in_place = np.all((source == np.arange(shapes.rows)) | (source == FREE))
+        is_whole = [reader.rows for reader in shapes.readers] == [shapes.rows]
+        if is_first and is_whole and is_in_place and not any(self.waiting):
+            self.rows = self.ready  # The group that was read is the batch, so none is copied.
+        else:
+            rows = self.programs.blank(source.size, shapes.capacity) if is_first else self.rows
+            self.rows = self.programs.admit(rows, self.ready, source)
+        if not any(self.waiting):
+            self.ready = None
 
     def _read(self, reader: Reader, by_lane: list[list[Samples]]) -> None:
         places = [group + [[]] * (reader.rows - len(group)) for group in by_lane]
@@ -96,9 +106,9 @@ class Scheduler:
         """Whether any token came."""
         held, lengths = self.held.reshape(-1), self.answers.so_far.lengths
         limits = self.requests.limits[held] * (held != FREE)
-        slots = Slots(self.requests.key_data[held], lengths[held], limits)
+        progress = Progress(self.requests.key_data[held], lengths[held], limits)
         endings = ceil_div(len(held), ROWS_PER_ENDING)
-        self.rows, results = self.programs.decode(self.rows, slots, TURN, steps, endings)
+        self.rows, results = self.programs.decode(self.rows, progress, TURN, steps, endings)
         new, limits = _on_host(results)
         for row in np.flatnonzero(new.lengths):
             self.answers.add_tokens(held[row], new, row)

@@ -99,8 +99,8 @@ def _readers(lengths: np.ndarray, lanes: int, most: int, largest_chunk: int) -> 
 
 
 def _rounded(count: int) -> int:
-    """Up to a power of two or halfway between two, which other processes' caches may have too."""
-    return round_up(count, next_power_of_two(count) // 4)
+    """Up by at most a quarter, to a size that JAX's persistent cache may have a program for."""
+    return round_up(count, next_power_of_two(count) // 8)
 
 
 def _row_bytes(model: Decoder, capacity: int) -> int:
