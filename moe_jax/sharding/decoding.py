@@ -56,10 +56,8 @@ def for_generation(model: Any, layout: Layout, dtypes: Any, can_split: bool) -> 
             "for speed, free some memory, or split the model over expert or tensor",
             stacklevel=2,
         )
-    if forms := moves(chosen):
-        copies = _copies([weights[i] for i in forms], tuple(forms.values()), layout.mesh)
-        for i, copy in zip(forms, copies, strict=True):
-            weights[i] = copy
+    for i, form in moves(chosen).items():  # One at a time, since a move needs memory of its own.
+        weights[i] = _copy(weights[i], *form, layout.mesh)
     return jax.tree.unflatten(structure, weights), chosen
 
 
@@ -102,7 +100,6 @@ def _own_bytes(x: Any, spec: jax.P, dtype: Any, layout: Layout) -> int:
     return math.prod(NamedSharding(layout.mesh, spec).shard_shape(x.shape)) * dtype.itemsize
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _copies(weights: list[jax.Array], forms: Any, mesh: Any) -> list[jax.Array]:
-    pairs = zip(weights, forms, strict=True)
-    return [place(x.astype(dtype), spec, mesh) for x, (spec, dtype) in pairs]
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _copy(x: jax.Array, spec: jax.P, dtype: Any, mesh: Any) -> jax.Array:
+    return place(x.astype(dtype), spec, mesh)
