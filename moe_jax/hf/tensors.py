@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from moe_jax.errors import InputError, require
 from moe_jax.hf.files import Location, asking_the_hub, fetch, read_json, resolve_revision
+from moe_jax.hf.transposing import copy_into
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES: dict[str, Any] = {
@@ -146,7 +147,7 @@ def read_header(file: Path) -> dict[str, StoredTensor]:
 def copy_finite(name: str, values: np.ndarray, place: np.ndarray) -> None:
     """`place[...] = values`, unless they are not finite, or would not be in its dtype."""
     with np.errstate(over="ignore", invalid="ignore"):
-        place[...] = values
+        copy_into(place, values)
         if _is_finite(place):
             return
         require(_is_finite(values), f"tensor {name} holds NaN or infinity")
