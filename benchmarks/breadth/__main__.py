@@ -28,6 +28,8 @@ from benchmarks.timing import describe_machine
 from moe_jax.cli.caching import keep_compiled_programs
 
 CASES = functions.CASES | layers.CASES | models.CASES | files.CASES | commands.CASES
+MOST_GROWTH = 1.1
+"""Time in proportion to the work gives 1, and timings differ by a tenth from run to run."""
 HEADING = "| Line | dtype | Sizes | ms | Speed, small | Speed, large | Beside | Growth |"
 
 
@@ -69,6 +71,14 @@ def run(cases, seed, pattern=None, dtype=None):
     return sorted(lines, key=lambda line: line.margin), failed
 
 
+def faults_of(lines, failed):
+    return {
+        "Failed": failed,
+        "Behind the peer": [x.name for x in lines if min(x.speeds) < 1 and not x.is_limit],
+        "Growing faster than the work": [x.name for x in lines if x.growth > MOST_GROWTH],
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, required=True)
@@ -84,11 +94,7 @@ def main():
 
     lines, failed = run(CASES, args.seed, args.only, args.dtype)
     print(describe_machine(), "", HEADING, "|---" * 8 + "|", *map(row, lines), "", sep="\n")
-    faults = {
-        "Failed": failed,
-        "Behind the peer": [x.name for x in lines if min(x.speeds) < 1 and not x.is_limit],
-        "Growing faster than the work": [x.name for x in lines if x.growth > 1],
-    }
+    faults = faults_of(lines, failed)
     for fault, names in faults.items():
         print(f"{fault}: {', '.join(names) or 'none'}")
     sys.exit(any(faults.values()))

@@ -68,7 +68,7 @@ def measure(name, case, draw):
     def fastest(size):
         return min((best[size, setting], setting) for setting in trials[size].others)
 
-    deadline = time.perf_counter() + SECONDS
+    began, more_work = time.perf_counter(), trials[1].work / trials[0].work
     for turn in range(0 if case.is_process else MOST_ROUNDS):
         for (size, setting), call in calls.items():
             # A slow first call holds little warming up, and a distant setting cannot matter.
@@ -76,7 +76,9 @@ def measure(name, case, draw):
             is_settled = best[size, setting] > 1 or (is_distant and turn > 0)
             if setting is None or not is_settled:
                 best[size, setting] = min(best[size, setting], timed(call)[0])
-        if turn and time.perf_counter() > deadline:
+        # A long call meets a quiet moment less often, so a doubtful line gets more turns.
+        is_doubtful = best[1, None] / best[0, None] > more_work
+        if turn and time.perf_counter() - began > SECONDS * (1 + is_doubtful):
             break
 
     small, large = seconds = best[0, None], best[1, None]
@@ -89,5 +91,5 @@ def measure(name, case, draw):
         tuple(fastest(size)[0] / seconds[size] for size in range(2)),
         f"{case.beside} {fastest(1)[1]}".strip(),
         case.is_limit,
-        large / small / (trials[1].work / trials[0].work),
+        large / small / more_work,
     )
