@@ -149,7 +149,7 @@ class HarnessModel(TemplateLM):
         require(room > 0, f"{max_gen_toks} new tokens leave none of {self.max_length} for a prompt")
         limits, texts = token_limits(self.model, self.text), [""] * len(prompts)
         prompts, until = [prompt[-room:] for prompt in prompts], list(filter(None, until))
-        sizes = {"max_new_tokens": max_gen_toks, "batch_size": len(prompts)}
+        sizes: dict[str, Any] = {"max_new_tokens": max_gen_toks, "batch_size": len(prompts)}
         outputs = stream(self.model, prompts, key=keys, **sizes, **sampling, **limits)
         for step, output in enumerate(outputs):
             rows = zip(output.tokens.tolist(), lengths := output.lengths.tolist(), strict=True)

@@ -3,12 +3,13 @@
 import dataclasses
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Key
+from jaxtyping import Array, Float, Int, Key
 
 from moe_jax.errors import require, require_integers, require_numbers
 from moe_jax.kernels.common import pad_axis, round_up
@@ -55,7 +56,7 @@ class Sampler:
         mass = jnp.exp((logits - logits.max(1, keepdims=True)) / self.temperature)
         allowed = self.top_p * mass.sum(1)
 
-        def attempt(state: tuple[Array, Array, Array, Bool[Array, " rows"]]) -> tuple[Array, ...]:
+        def attempt(state: Any) -> Any:
             count, tokens, floor, is_open = state
             own_keys = jax.vmap(jax.random.fold_in)(keys, steps + (count << STEP_BITS))
             drawn = _categorical(own_keys, jnp.where(logits > floor[:, None], mass, 0))

@@ -117,6 +117,7 @@ class Layout:
             # Not every primitive keeps its types right under a vmap over mesh axes.
             check_vma=check_vma.value if manual else not vmapped,
             invariant=False,
+            shares_tokens=False,
         )
 
     def replace(self, **changes: Any) -> "Layout":

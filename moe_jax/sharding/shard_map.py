@@ -37,6 +37,15 @@ class Results(NamedTuple):
     """Each device's own arrays, none a scalar, which only a later call's `by_device` may read."""
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flattened:
+    """Stands for a module in many short calls, each of which would spend long on flattening it."""
+
+    leaves: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+
 class _Call(NamedTuple):
     function: Callable[..., Results]
     static: tuple[tuple[str, Any], ...]
@@ -86,7 +95,10 @@ def run_sharded(
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=7)
-def _run(call: _Call, *arrays: Any) -> Results:
+def _run(call: _Call, module: Any, *arrays: Any) -> Results:
+    if isinstance(module, Flattened):
+        module = jax.tree.unflatten(module.structure, module.leaves)
+    arrays = module, *arrays
     layout, spec, run = call.layout, call.spec, partial(_over_mesh, call)
     if layout.mesh.empty:
         return _on_device(call, *arrays)

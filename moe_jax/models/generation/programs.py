@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from moe_jax.models.generation.results import Generation, empty_generation, no_s
 from moe_jax.models.replay import Selections
 from moe_jax.models.sampling import Sampler
 from moe_jax.sharding import Context, Layout, Results, gather_weights, run_sharded
+from moe_jax.sharding.shard_map import Flattened
 
 
 class Rows(NamedTuple):
@@ -54,8 +55,12 @@ class Programs:
     key_type: Any
     record: bool
 
+    @cached_property
+    def _weights(self) -> Flattened:
+        return Flattened(*jax.tree.flatten(self.model))
+
     def blank(self, count: int, capacity: int) -> Rows:
-        return self._run(_blank, self.model, count, capacity=capacity).by_device
+        return self._run(_blank, self._weights, count, capacity=capacity).by_device
 
     def prefill(self, prompts: list[Any], chunk: int, capacity: int) -> tuple[Rows, Any]:
         """New rows that have read the prompts, of which some may be empty, and their choices."""
@@ -64,14 +69,14 @@ class Programs:
             row[: len(prompt)] = prompt
         inputs = {"tokens": tokens, "lengths": np.array(list(map(len, prompts)), np.int32)}
         options = {"chunk": chunk, "capacity": capacity, "record": self.record}
-        results = self._run(_prefill, self.model, len(prompts), by_sequence=inputs, **options)
+        results = self._run(_prefill, self._weights, len(prompts), by_sequence=inputs, **options)
         return results.by_device, results.by_sequence
 
     def admit(self, rows: Rows, ready: Rows, source: Int[np.ndarray, "lanes rows"]) -> Rows:
         """A row becomes a copy of its `source` among its lane's `ready` ones. With -1 it stays."""
-        inputs = {"by_device": {"ready": ready}, "donated": {"rows": rows}}
-        inputs["by_sequence"] = {"source": source.astype(np.int32).ravel()}
-        return self._run(_admit, None, source.size, **inputs).by_device
+        own = {"by_device": {"ready": ready}, "donated": {"rows": rows}}
+        inputs = {"source": np.int32(source.ravel())}
+        return self._run(_admit, None, source.size, by_sequence=inputs, **own).by_device
 
     def keep(self, rows: Rows, kept: Int[np.ndarray, "lanes fewer"]) -> Rows:
         inputs = {"by_device": {"rows": rows}, "by_sequence": {"kept": np.int32(kept.ravel())}}
@@ -86,7 +91,7 @@ class Programs:
         """
         results = self._run(
             _decode,
-            self.model,
+            self._weights,
             len(progress.limit),
             by_sequence={"progress": progress},
             shared={
@@ -101,7 +106,7 @@ class Programs:
         )
         return results.by_device, results.by_sequence
 
-    def _run(self, function: Any, model: Decoder | None, rows: int, **inputs: Any) -> Results:
+    def _run(self, function: Any, model: Flattened | None, rows: int, **inputs: Any) -> Results:
         like = np.empty((rows, 1))
         return run_sharded(function, model, self.layout, like, train=False, **inputs)
 
@@ -188,9 +193,11 @@ def _decode(
         reads = active if record else drawn + 1 < limit
         rows, chosen = _advance(model, ctx, state.rows, token[:, None], reads[:, None])
         token, logprob = (jnp.where(active, x, 0)[:, None] for x in (token, logprob))
-        column = Generation(token, logprob, None, chosen if record else None)  # type: ignore[arg-type]
-        new = _written(state.new._replace(lengths=None), column, state.step)
-        return _Loop(state.step + 1, rows, limit, new._replace(lengths=state.new.lengths + active))
+        tokens, logprobs, lengths, noted = state.new
+        columns = token, logprob, chosen if record else None
+        tokens, logprobs, noted = _written((tokens, logprobs, noted), columns, state.step)
+        new = Generation(tokens, logprobs, lengths + active, noted)
+        return _Loop(state.step + 1, rows, limit, new)
 
     def count_active(state: _Loop) -> Array:
         own = (progress.drawn + state.new.lengths < state.limit).sum()

@@ -38,7 +38,7 @@ def empty_generation(model: Decoder, shape: tuple[int, int], recorded: int, xp: 
 
 def no_selections(model: Decoder, rows: int, length: int, xp: Any = jnp) -> Selections:
     shapes = selection_shapes(model.config, rows, length)
-    return Selections(*(shape and xp.full(shape, -1, np.int32) for shape in shapes))
+    return Selections(*(xp.full(shape, -1, np.int32) if shape else None for shape in shapes))
 
 
 class Answers:

@@ -33,7 +33,7 @@ class Requests(NamedTuple):
     def by_prompt(self) -> list[Samples]:
         """Those that want any token, with the longest prompts first."""
         found = collections.defaultdict(list)
-        for request in np.flatnonzero(self.limits):
+        for request in np.flatnonzero(self.limits).tolist():
             found[self.prompts[request].tobytes()].append(request)
         return sorted(found.values(), key=lambda samples: -len(self.prompts[samples[0]]))
 
@@ -93,7 +93,9 @@ class Scheduler:
     def _read(self, reader: Reader, by_lane: list[list[Samples]]) -> None:
         places = [group + [[]] * (reader.rows - len(group)) for group in by_lane]
         flat = list(itertools.chain(*places))
-        prompts = [self.requests.prompts[samples[0]] if samples else [] for samples in flat]
+        prompts: list[Any] = [
+            self.requests.prompts[samples[0]] if samples else [] for samples in flat
+        ]
         self.ready, chosen = self.programs.prefill(prompts, reader.chunk, self.shapes.capacity)
         chosen = _on_host(chosen)
         for place, samples in enumerate(flat):
@@ -110,7 +112,7 @@ class Scheduler:
         endings = ceil_div(len(held), ROWS_PER_ENDING)
         self.rows, results = self.programs.decode(self.rows, progress, TURN, steps, endings)
         new, limits = _on_host(results)
-        for row in np.flatnonzero(new.lengths):
+        for row in np.flatnonzero(new.lengths).tolist():
             self.answers.add_tokens(held[row], new, row)
         self.held = np.where(lengths[held] < limits, held, FREE).reshape(self.held.shape)
         return new.lengths.any()
