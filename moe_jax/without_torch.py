@@ -13,14 +13,18 @@ def declare_torch_unneeded() -> None:
     _is_unneeded = True
 
 
-@contextlib.contextmanager
-def unneeded_torch_hidden() -> Iterator[None]:
+def unneeded_torch_hidden() -> contextlib.AbstractContextManager[None]:
     """Around transformers' import, which is when it looks for torch."""
-    if not _is_unneeded or "torch" in sys.modules:
-        yield
-        return
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    return hidden("torch") if _is_unneeded else hidden()
+
+
+@contextlib.contextmanager
+def hidden(*modules: str) -> Iterator[None]:
+    """Those that are not loaded yet seem not to be installed."""
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
     try:
         yield
     finally:
-        del sys.modules["torch"]
+        for name in absent:
+            del sys.modules[name]

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from moe_jax.cli.arguments import ConfigArguments, Simulate, split_arguments
+from moe_jax.cli.startup import import_bare_tensorboard
 
 
 def train_command(
@@ -65,6 +66,8 @@ def train_command(
         config, tokenizer = resumed_config(run, name, overrides)
     else:
         config, tokenizer = load_config(name, overrides, needs_data=True)
+    if config.train.tensorboard:
+        import_bare_tensorboard()
     if simulate:
         own, rest = divmod(config.mesh.devices, processes or 1)
         require(

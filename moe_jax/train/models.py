@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +32,8 @@ def first_model(config: RunConfig, *, frozen: bool = False) -> Decoder:
     """The model before any step, in training mode. A `frozen` one needs no float32 weights."""
     if config.pretrained is None:
         shardings = weight_shardings(abstract_model(config))
-        build = jax.jit(lambda key: _new_model(config, seed=key), out_shardings=shardings)
+        placed: Any = {"out_shardings": shardings, "compiler_options": _for_one_call()}
+        build = jax.jit(lambda key: _new_model(config, seed=key), **placed)
         return build(jax.random.key(config.train.seed))  # All seeds share one program.
     stored, options = stored_architecture(config), _options(config, frozen)
     if checkpoint := find_checkpoint(config.pretrained):
@@ -116,6 +118,13 @@ def require_runnable(config: RunConfig, *, training: bool, frozen: bool = False)
         f"the model's {count_parameters(model):,} parameters need {needed / 2**30:,.0f} GiB, "
         f"and {device.device_kind} has {available / 2**30:,.0f} GiB; see moe-jax plan",
     )
+
+
+def _for_one_call() -> dict[str, int]:
+    """LLVM would spend seconds on threefry's loops, to save milliseconds. The bits are the same."""
+    name = "xla_backend_optimization_level"
+    is_free = jax.default_backend() == "cpu" and name not in os.environ.get("XLA_FLAGS", "")
+    return {name: 1} if is_free else {}
 
 
 def _weights_of(checkpoint: Checkpoint, like: Decoder) -> Decoder:

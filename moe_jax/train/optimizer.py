@@ -4,10 +4,12 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 from jaxtyping import Array
 
+from moe_jax.kernels.fusion import materialized
 from moe_jax.train.config import TrainConfig
 from moe_jax.train.hyperparameters import Hyperparameters
 
@@ -26,10 +28,20 @@ def trainable(config: TrainConfig) -> nnx.filterlib.Filter:
 
 
 def make_optimizer(
-    config: TrainConfig, hyper: Hyperparameters | None = None
+    config: TrainConfig, hyper: Hyperparameters | None = None, grad_norm: Array | None = None
 ) -> optax.GradientTransformation:
+    """A `grad_norm` that the caller has saves a pass over the gradients."""
     hyper = hyper or Hyperparameters.of(config)
-    rate = hyper.learning_rate
+
+    def rate(done: Any) -> Array:
+        return materialized(hyper.learning_rate(done))
+
+    def clip(grads: Any, _: Any) -> Any:
+        norm = optax.tree.norm(grads) if grad_norm is None else grad_norm
+        # Optax's own clipping divides, and XLA stores those quotients.
+        factor = materialized(jnp.where(norm < hyper.clip_norm, 1, hyper.clip_norm / norm))
+        return jax.tree.map(lambda x: x * factor.astype(x.dtype), grads)
+
     optimizer: optax.GradientTransformation = optax.adamw(
         rate,
         b1=hyper.beta1,
@@ -50,7 +62,7 @@ def make_optimizer(
             return "muon" if names[-1] in MATRICES and NOT_HIDDEN.isdisjoint(names) else "adamw"
 
         optimizer = optax.partition({"muon": muon, "adamw": optimizer}, partial(_by_name, label))
-    return optax.chain(optax.clip_by_global_norm(hyper.clip_norm), optimizer)
+    return optax.chain(optax.stateless(clip), optimizer)
 
 
 def at_step(state: optax.OptState, done: Array) -> optax.OptState:

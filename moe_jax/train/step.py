@@ -59,12 +59,13 @@ def make_step(config: TrainConfig) -> jax.stages.Wrapped:
         reference: Any = None,
     ) -> tuple[TrainState, dict[str, Array]]:
         hyper = hyper or Hyperparameters.of(config)
-        optimizer = optimizer_with(hyper)
         (loss, stats), grads = loss_and_gradients(
             state.model, batch, done, config, hyper, reference
         )
         graph, params, *buffers = nnx.split(state.model, trainable(config), ExpertBias, ...)
         biases, frozen = buffers
+        grad_norm = optax.tree.norm(grads)
+        optimizer = optimizer_with(hyper, grad_norm)
 
         @jax.named_scope("optimizer")
         def update(params: Any, biases: Any, moments: Any) -> tuple[Any, Any, Any]:
@@ -77,7 +78,6 @@ def make_step(config: TrainConfig) -> jax.stages.Wrapped:
                     biases = _where_finite(nnx.state(model, ExpertBias), biases)
             return params, biases, moments
 
-        grad_norm = optax.tree.norm(grads)
         is_finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
         # A branch updates in place, where a select would hold the old and the new weights at once.
         params, biases, moments = lax.cond(

@@ -18,6 +18,19 @@ for command in ([], *([name] for name in sys.argv[1:])):
     app([*command, "--help"], standalone_mode=False)
 sys.exit(", ".join({"jax", "numpy", "matplotlib"} & set(sys.modules)) or 0)
 """
+BARE_TENSORBOARD = """
+import sys
+from moe_jax.cli.startup import import_bare_tensorboard
+
+import_bare_tensorboard()
+assert "tensorboardX.event_file_writer" in sys.modules
+assert not {"torch", "google.auth", "google.cloud.storage"} & set(sys.modules)
+import google.cloud.storage
+"""
+
+
+def test_tensorboard_loads_no_other_framework_and_hides_none():
+    subprocess.run([sys.executable, "-c", BARE_TENSORBOARD], check=True, timeout=120)
 
 
 def test_help_imports_nothing_slow():

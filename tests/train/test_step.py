@@ -5,16 +5,20 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
 import moe_jax as mj
 from moe_jax.data.packing.corpus import Batch
+from moe_jax.layers.layer import Init
 from moe_jax.train.config import TrainConfig
 from moe_jax.train.gradients import loss_and_gradients
+from moe_jax.train.models import _for_one_call
+from moe_jax.train.optimizer import make_optimizer
 from moe_jax.train.run_folder.checkpoints import Checkpoints
 from moe_jax.train.step import initial_state, make_step
-from tests.helpers import GROUPED, assert_close, random_tokens, tiny_model
+from tests.helpers import GROUPED, assert_close, normal, random_tokens, tiny_model
 from tests.train.common import bits
 
 SEGMENTS = np.array([[1] * 12, [1] * 5 + [2] * 7, [0] * 8 + [1] * 4, [1] * 3 + [0] * 9], np.int32)
@@ -39,6 +43,26 @@ def test_per_token_and_per_sequence_losses_do_not_grow_with_accumulation():
         measure(model, BATCH, 0, dataclasses.replace(PLAN, accumulation=n)) for n in (1, 2, 4)
     )
     assert_close(split, [whole, whole])
+
+
+@pytest.mark.parametrize("clip_norm", [0.5, 100.0])
+def test_clipping_is_optaxs_with_the_norm_given_or_not(clip_norm):
+    grads = {"kernel": normal(0, 3, 4), "gain": normal(1, 4)}
+    clipped, _ = optax.clip_by_global_norm(clip_norm).update(grads, optax.EmptyState())
+    config = dataclasses.replace(PLAN, clip_norm=clip_norm, beta1=0.0)
+    for norm in (None, optax.tree.norm(grads)):
+        optimizer = make_optimizer(config, grad_norm=norm)
+        _, state = jax.jit(optimizer.update)(grads, optimizer.init(grads), grads)
+        assert_close(optax.tree.get(state, "mu"), clipped, 1e-6)
+
+
+def test_weights_drawn_by_quickly_compiled_code_have_the_usual_bits(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    quick, usual = _for_one_call(), {"xla_backend_optimization_level": 3}
+    draw = jax.jit(lambda key: Init(nnx.Rngs(key)).matrix((48, 40))[...]).lower(jax.random.key(0))
+    found, expected = (draw.compile(options)(jax.random.key(3)) for options in (quick, usual))
+    assert quick.keys() == usual.keys()
+    assert bits(found) == bits(expected)
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.25])
