@@ -1,6 +1,7 @@
 """What a router reports: sums and counts, and the losses and health figures that follow."""
 
 import dataclasses
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -163,8 +164,11 @@ def measure(
         balance_sums = balance_losses(config, pools).sum(0)
     entropy = jax.scipy.special.entr(lax.stop_gradient(normalize(scores))).sum(-1)
     orthogonal = orthogonal_loss(kernel) if config.orthogonal_loss and kernel is not None else 0.0
+    counts = pool.counts
+    if config.count_first_choice_only:
+        counts = count_experts(selected, config.total_experts)[0]
     own = RouterStats(
-        counts=count_experts(selected, config.total_experts)[0],
+        counts=counts,
         dropped=jnp.sum(selected >= 0) - jnp.sum(kept >= 0),
         documents=documents.is_first.sum(),
         pool=pool,
@@ -191,6 +195,7 @@ def count_experts(
     return counts.reshape(pools, num_experts)
 
 
+@partial(jax.jit, static_argnums=0)  # Traced once, for all layers.
 def sum_pools(
     config: RouterConfig,
     experts: Int[Array, "batch seq k"],
@@ -209,33 +214,32 @@ def sum_pools(
     if is_scattered:
         pool, shared, pools = _document_pools(documents)
 
-    def total(values: Array) -> Array:
-        if is_scattered:
-            return jax.ops.segment_sum(lax.collapse(values, 0, 2), pool.ravel(), pools)
-        return values.sum(1, dtype=values.dtype)
-
     experts = experts[..., :1] if config.count_first_choice_only else experts
     groups = config.groups.count if config.groups else 1
     hits = ((experts // (config.total_experts // groups))[..., None] == jnp.arange(groups)).any(2)
     normalizer = jnp.where(real, reciprocal(scores.sum(-1)), 0)
-    if is_scattered:
-        probabilities = total(normalizer[..., None] * scores)
-    else:  # As a matmul, no token's probabilities are ever stored.
+    total, marks = config.total_experts, jnp.concatenate([real[..., None], hits], axis=-1)
+    if is_scattered:  # Counted as further experts, tokens and hits need no scatters of their own.
+        further = jnp.where(marks, total + jnp.arange(1 + groups), -1)
+        counted = jnp.concatenate([experts, further], axis=-1)
+        counts = count_experts(counted, total + 1 + groups, pool, pools)
+        shares = lax.collapse(normalizer[..., None] * scores, 0, 2)
+        probabilities = jax.ops.segment_sum(shares, pool.ravel(), pools)
+    else:
+        counts = count_experts(experts, total, pool, pools)
+        counts = jnp.concatenate([counts, marks.sum(1, dtype=jnp.int32)], axis=1)
+        # As a matmul, no token's probabilities are ever stored.
         probabilities = jnp.einsum(
             "bs,bse->be", normalizer, scores, precision=lax.Precision.HIGHEST
         )
-    sums = Pool(
-        total(real.astype(jnp.int32)),
-        count_experts(experts, config.total_experts, pool, pools),
-        total(hits.astype(jnp.int32)),
-        probabilities,
-    )
 
     def join_on_first_device(x: Array) -> Array:
         is_first = lax.axis_index(extent.row_axes) == 0
         return x.at[:shared].set(jnp.where(is_first, lax.psum(x[:shared], extent.row_axes), 0))
 
-    return jax.tree.map(join_on_first_device, sums) if by_document and extent.row_axes else sums
+    if by_document and extent.row_axes:
+        counts, probabilities = map(join_on_first_device, (counts, probabilities))
+    return Pool(counts[:, total], counts[:, :total], counts[:, total + 1 :], probabilities)
 
 
 def _document_pools(documents: Documents) -> tuple[Int[Array, "batch seq"], int, int]:
@@ -256,6 +260,7 @@ def _document_pools(documents: Documents) -> tuple[Int[Array, "batch seq"], int,
     return pool.reshape(rows, -1), shared, shared + start.size
 
 
+@partial(jax.jit, static_argnums=0)
 def balance_losses(config: RouterConfig, pool: Pool) -> Float[Array, "*pools 3"]:
     """The expert, device and communication losses of DeepSeek-V2 (arXiv:2405.04434)."""
     tokens = jnp.maximum(pool.tokens, 1)[..., None]
