@@ -23,6 +23,7 @@ from jaxtyping import Array, Float
 from moe_jax._compat import standard_promotion
 from moe_jax.errors import require_choice, require_integers, require_numbers
 from moe_jax.kernels.devices import device_class
+from moe_jax.kernels.fusion import materialized
 from moe_jax.kernels.matmuls import exact_project
 from moe_jax.kernels.tags import tag
 from moe_jax.layers.layer import Init
@@ -83,7 +84,7 @@ class _StreamGates(ShardedModule):
         # Normed after the product, the streams need no float32 copy.
         y = tag(exact_project(flat, self.kernel[...]), "routing") * inverse_rms(flat, self.norm_eps)
         scale = jnp.concatenate([jnp.full(n, self.scale[i]) for i, n in enumerate(self.sizes)])
-        return (y * scale + self.base[...]).T
+        return materialized((y * scale + self.base[...]).T)
 
     def _shares(self, logits: Array) -> Array:
         return jax.nn.sigmoid(logits) + self.config.eps
@@ -97,17 +98,19 @@ def read_streams(streams: Streams, shares: Float[Array, "n tokens"], norm: RMSNo
     """Their weighted sum, normed, in float32."""
     total = jnp.maximum(sum(jnp.unstack(shares)), 1e-15)[None]
     shares, total = _per_token(shares / total, streams), _per_token(total, streams)
-    mean = _weighted_sum(shares, 1.0, streams)
-    return mean * total if norm is None else norm(mean, total)
+    mean = materialized(_weighted_sum(shares, 1.0, streams))
+    return materialized(mean * total if norm is None else norm(mean, total))
 
 
 class HyperHead(_StreamGates):
     """Collapses mHC's [batch, seq, streams, d_model] into one stream. Options are `Layer`'s."""
 
     @standard_promotion()
+    @jax.jit
     def __call__(
         self, streams: Streams, norm: RMSNorm | None = None
     ) -> Float[Array, "batch seq d_model"]:
+        streams = materialized(streams)
         return self._read(streams, self._logits(streams), norm)
 
 
@@ -135,13 +138,18 @@ class HyperConnection(_StreamGates):
         self, streams: Streams, norm: RMSNorm | None = None
     ) -> tuple[Float[Array, "batch seq d_model"], Write]:
         """The sublayer's normed input, and a function from its output to the next streams."""
+        h, weights = self._gates(streams := materialized(streams), norm)
+        return h, Partial(_write if self.config.mixing else _add, *weights, streams)
+
+    @jax.jit  # Traced and differentiated once, for all sublayers.
+    def _gates(self, streams: Streams, norm: RMSNorm | None) -> tuple[Array, tuple[Array, ...]]:
         n = self.config.streams
         read, write, mixing = jnp.split(self._logits(streams), [n, 2 * n])
         gains = _per_token(self.config.write_scale * jax.nn.sigmoid(write), streams)
         if not self.config.mixing:
-            return self._read(streams, read, norm), Partial(_add, gains + self.config.eps, streams)
+            return self._read(streams, read, norm), (gains + self.config.eps,)
         mixing, totals = (_per_token(x, streams) for x in self._sinkhorn(mixing.reshape(n, n, -1)))
-        return self._read(streams, read, norm), Partial(_write, gains, mixing, totals, streams)
+        return self._read(streams, read, norm), (gains, mixing, totals)
 
     @jax.named_scope("hyper_connection")
     def _sinkhorn(
@@ -160,19 +168,24 @@ class HyperConnection(_StreamGates):
         matrix = jax.nn.softmax(logits, axis=1) + eps
         # On an accelerator, the loop's own kernels would outnumber these tiny ones.
         bounds, unroll = (1, self.config.sinkhorn_iterations), device_class() != "cpu"
-        matrix = lax.fori_loop(*bounds, normalize_columns_then_rows, matrix, unroll=unroll)
+        step: Any = normalize_columns_then_rows
+        if not unroll:  # Or the loop would stack each intermediate, by kernels of its own.
+            step = jax.checkpoint(step, prevent_cse=False)
+        matrix = lax.fori_loop(*bounds, step, matrix, unroll=unroll)
         columns = total(matrix, 0)
         return matrix / columns, 1 - eps / columns[0]
 
 
 @standard_promotion()
+@jax.jit
 @jax.named_scope("hyper_connection")
 def _write(gains: Array, mixing: Array, totals: Array, streams: Streams, y: Array) -> Streams:
+    y = materialized(y)
     mixed = [
         gains[:, :, j, None] * y + _weighted_sum(mixing[..., j], totals[..., j, None], streams)
         for j in range(streams.shape[2])
     ]
-    return jnp.stack(mixed, axis=2).astype(streams.dtype)
+    return materialized(jnp.stack(mixed, axis=2).astype(streams.dtype))
 
 
 @standard_promotion()
@@ -182,7 +195,8 @@ def _add(gains: Array, streams: Streams, y: Array) -> Streams:
 
 
 def _per_token(values: Float[Array, "*n tokens"], streams: Streams) -> Float[Array, "batch seq *n"]:
-    return jnp.moveaxis(values, -1, 0).reshape(*streams.shape[:2], *values.shape[:-1])
+    shape = *streams.shape[:2], *values.shape[:-1]
+    return materialized(jnp.moveaxis(values, -1, 0).reshape(shape))
 
 
 def _weighted_sum(weights: Float[Array, "batch seq n"], total: Any, streams: Streams) -> Array:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -116,6 +118,7 @@ class Rope:
         return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
     @standard_promotion()
+    @partial(jax.jit, static_argnames=("self", "width"))  # V4 turns four arrays in each layer.
     def rotate_tail(
         self, x: Float[Array, "batch seq *heads d"], positions: Int[Array, "batch seq"], width: int
     ) -> Float[Array, "batch seq *heads d"]:

@@ -4,7 +4,8 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from jax import lax
 from jaxtyping import Array, Int, Shaped
 
 from moe_jax.kernels.common import ceil_div
+from moe_jax.kernels.fusion import materialized
 
+Tree = TypeVar("Tree")
 Table = Int[np.ndarray, "devices slots"]
 """The number in the sequence of each piece that each device holds."""
 
@@ -49,12 +52,19 @@ class SequenceShards:
     ) -> Shaped[Array, "batch slots piece *rest"]:
         return x.reshape(len(x), self.per_device, x.shape[1] // self.per_device, *x.shape[2:])
 
-    def take(self, x: Shaped[Array, "batch seq *rest"]) -> Shaped[Array, "batch own *rest"]:
-        """This device's part of whole sequences."""
-        if not self.axes:
-            return x
-        own = jnp.asarray(self._held)[lax.axis_index(self.axes)]
-        return lax.collapse(x.reshape(len(x), self.count, -1, *x.shape[2:])[:, own], 1, 3)
+    def take(self, tree: Tree) -> Tree:
+        """This device's part of whole sequences: from [batch, seq, ...] to [batch, own, ...]."""
+        return self._take(tree) if self.axes else tree
+
+    @partial(jax.jit, static_argnums=0)  # Each layer asks many times.
+    def _take(self, tree: Tree) -> Tree:
+        pieces = [_entry(slot, lax.axis_index(self.axes), 0) for slot in self._held.T]
+
+        def own(x: Array) -> Array:
+            x = x.reshape(len(x), self.count, -1, *x.shape[2:])
+            return jnp.concatenate([_entry(x, piece, 1) for piece in pieces], axis=1)
+
+        return materialized(jax.tree.map(own, materialized(tree)))
 
     def gather(self, x: Shaped[Array, "batch own *rest"]) -> Shaped[Array, "batch seq *rest"]:
         """Whole sequences, in order."""
@@ -129,3 +139,7 @@ class SequenceShards:
         for name in names:
             index = index * sizes[name] + grid[name].ravel()
         return index
+
+
+def _entry(x: Any, index: Array, axis: int) -> Array:
+    return lax.dynamic_index_in_dim(x, index, axis, keepdims=False, allow_negative_indices=False)

@@ -235,7 +235,7 @@ class Context:
     @property
     def documents(self) -> Documents:
         """Of the device's own tokens."""
-        return jax.tree.map(self.layout.shards.take, self.sequences)
+        return self.layout.shards.take(self.sequences)
 
     @property
     def gathered(self) -> "Context":

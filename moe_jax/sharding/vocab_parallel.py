@@ -14,6 +14,7 @@ from moe_jax.kernels.chunked_sum import sum_over_chunks
 from moe_jax.kernels.chunks import MASKED, even_chunk
 from moe_jax.kernels.common import ceil_div, pad_axis, pick, round_up
 from moe_jax.kernels.devices import device_class
+from moe_jax.kernels.fusion import materialized
 from moe_jax.kernels.matmuls import einsum, project
 from moe_jax.manual_axes import vary, vary_together
 from moe_jax.sharding.layout import Layout
@@ -61,7 +62,8 @@ class Vocabulary(NamedTuple):
         rows = self.rows.at[asked - self._first].get(
             mode="fill", fill_value=0, wrap_negative_indices=False
         )
-        rows = lax.all_to_all(rows, axes, 0, 2, tiled=True) if axes else rows
+        if axes:
+            rows = materialized(lax.all_to_all(materialized(rows), axes, 0, 2, tiled=True))
         is_known = (ids >= 0) & (ids < self.size)
         return self.layout.scatter_tokens(jnp.where(is_known[..., None], rows, jnp.nan))
 

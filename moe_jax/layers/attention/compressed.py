@@ -15,6 +15,7 @@ from moe_jax.errors import require, require_choice, require_integers
 from moe_jax.invariance import without_invariance
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.fp8 import Fp8
+from moe_jax.kernels.fusion import materialized
 from moe_jax.kernels.indexer import IndexInputs, Teacher
 from moe_jax.kernels.matmuls import project_groups
 from moe_jax.kernels.sparse_attention import windowed_sparse_attention
@@ -204,7 +205,7 @@ class CompressedSparseAttention(Layer):
             order = jnp.argsort(~ctx.sequences.real, axis=1, stable=True)
             x, sequences = _permute((x, ctx.sequences), order)
             ctx = ctx.replace(sequences=sequences)
-        config, layout, own = self.config, ctx.layout, ctx.documents
+        config, layout, own, x = self.config, ctx.layout, ctx.documents, materialized(x)
         latent, kv = self.query_down(x), self.kv(x)
         if config.qk_norm:
             latent, kv = self.query_norm(latent), self.kv_norm(kv)
@@ -267,7 +268,7 @@ class CompressedSparseAttention(Layer):
         queries = self.query_up(latent).reshape(*position.shape, -1, self.config.head_dim)
         # Scaled after the rotation, they pass through memory once less.
         turned = self._rotate(queries.astype(jnp.float32), position)
-        return (turned * inverse_rms(queries, self.norm_eps)).astype(latent.dtype)
+        return materialized((turned * inverse_rms(queries, self.norm_eps)).astype(latent.dtype))
 
     def _attend(
         self, entries: Array | None, queries: Array, window_kv: Array, lengths: Array, attended: Any
@@ -286,7 +287,8 @@ class CompressedSparseAttention(Layer):
         )
 
     def _rotate(self, x: Array, position: Array) -> Array:
-        return self.config.rope.rotate_tail(x, position, self.config.rope_dim)
+        x, position = materialized((x, position))
+        return materialized(self.config.rope.rotate_tail(x, position, self.config.rope_dim))
 
     def _project_output(self, heads: Array, position: Array, layout: Layout) -> Array:
         # Values carry their keys' rotation; turning back leaves only relative positions.

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax._compat import standard_promotion
 from moe_jax.kernels.chunks import MASKED, Span
-from moe_jax.kernels.common import ceil_div
+from moe_jax.kernels.common import ceil_div, take_rows
+from moe_jax.kernels.fusion import materialized
 from moe_jax.layers.attention.kv_cache import extend_history
 from moe_jax.layers.layer import Init
 from moe_jax.layers.linear import Linear, RMSNorm
@@ -97,7 +98,7 @@ class Compressor(nnx.Module):
         ended, seen = self._count(ctx.sequences.position, ctx.sequences.real)
         if not is_aligned:
             entries = _close_gaps(entries, ended[:, length - 1 :: length], ended.shape[1] // ratio)
-        return entries, Span(pieces.take(ended - seen), pieces.take(ended))
+        return entries, pieces.take(Span(ended - seen, ended))
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> CompressorCache:
         slots = self.groups * self.config.ratio
@@ -113,25 +114,27 @@ class Compressor(nnx.Module):
         """The entries that have ended by each token: in its sequence, and in its document."""
         ratio = self.config.ratio
         ended = jnp.cumsum(real & (position % ratio == ratio - 1), axis=1, dtype=jnp.int32)
-        return ended, jnp.where(real, (position + 1) // ratio, 0)
+        return materialized((ended, jnp.where(real, (position + 1) // ratio, 0)))
 
     def _pool(self, projected: Array, position: Array, ended: Array, count: int) -> Array:
         """The first `count` entries of each sequence; zero past those that it has."""
         ratio, (batch, length) = self.config.ratio, position.shape
         if not count:
             return jnp.zeros((batch, 0, self.entry_width))
-        row, entry = jnp.arange(batch)[:, None], jnp.arange(count)
-        last_token = jax.vmap(jnp.searchsorted, (0, None))(ended, entry + 1).clip(max=length - 1)
-        first_position = position[row, last_token] - (ratio - 1)
+        entry = jnp.arange(count)
+        last_token = _last_tokens(ended, count)
+        first_position = materialized(_rows(position, last_token) - (ratio - 1))
 
         history = projected.shape[1] - length
         slots = history + last_token[..., None] + jnp.arange(1 - self.groups * ratio, 1)
         # Group g of an entry's slots reads part g of the channels.
         part = jnp.arange(self.groups * ratio) // ratio
         parts = projected.reshape(batch, -1, 2, self.groups, self.width)
-        values, gates = (parts[:, :, i][row[..., None], slots.clip(0), part] for i in range(2))
+        parts = parts.swapaxes(2, 3).reshape(batch, -1, 2, self.width)
+        pooled = _rows(parts, (slots.clip(0) * self.groups + part).reshape(batch, -1))
+        values, gates = jnp.unstack(materialized(pooled.reshape(*slots.shape, 2, -1)), axis=3)
         entries = self._entries(values, gates, first_position)
-        return jnp.where((entry < ended[:, -1:])[..., None], entries, 0)
+        return materialized(jnp.where((entry < ended[:, -1:])[..., None], entries, 0))
 
     def _entries(self, values: Array, gates: Array, first_position: Array) -> Array:
         """From the [batch, entries, slots, width] tokens that each entry pools."""
@@ -141,8 +144,9 @@ class Compressor(nnx.Module):
         gates += phase_bias.swapaxes(0, 1).reshape(-1, self.width)
 
         in_document = ((first_position[..., None] > 0) | (part == self.groups - 1))[..., None]
-        shares = jax.nn.softmax(jnp.where(in_document, gates, MASKED), axis=2)
-        pooled = self.norm((shares * jnp.where(in_document, values, 0)).sum(2))
+        gates, values = jnp.where(in_document, gates, MASKED), jnp.where(in_document, values, 0)
+        gates, values = materialized((gates, values))
+        pooled = self.norm(materialized((jax.nn.softmax(gates, axis=2) * values).sum(2)))
         return self.config.rope.rotate_tail(pooled, first_position, self.config.rope_dim)
 
 
@@ -152,8 +156,23 @@ def _close_gaps(
     count: int,
 ) -> Float[Array, "batch count width"]:
     """A piece has room for more entries than it may hold; a span needs them end to end."""
-    row, entry = jnp.arange(len(entries))[:, None], jnp.arange(count)
-    piece = jax.vmap(jnp.searchsorted, (0, None))(ended, entry + 1)
-    before = jnp.pad(ended, ((0, 0), (1, 0)))[row, piece]
-    place = piece * (entries.shape[1] // ended.shape[1]) + entry - before
-    return entries.at[row, place].get(mode="fill", fill_value=0)
+    entry, room = jnp.arange(count), entries.shape[1] // ended.shape[1]
+    gaps = room - jnp.diff(ended, axis=1, prepend=0)
+    place = entry + jnp.where(ended[:, None] <= entry[:, None], gaps[:, None], 0).sum(2)
+    return materialized(_rows(entries, place))
+
+
+def _last_tokens(ended: Int[Array, "batch seq"], count: int) -> Int[Array, "batch count"]:
+    """Of each entry, and the first token for one that never ends."""
+    entry = jnp.where(jnp.diff(ended, axis=1, prepend=0) > 0, ended - 1, count)
+
+    def place(entry: Array) -> Array:
+        last = jnp.zeros(count, jnp.int32).at[entry]
+        return last.set(jnp.arange(len(entry)), mode="drop", wrap_negative_indices=False)
+
+    return jax.vmap(place)(entry)
+
+
+def _rows(x: Array, index: Int[Array, "batch rows"]) -> Array:
+    """`x[b, index[b]]`, and zeros for an index out of range."""
+    return jax.vmap(take_rows)(x, materialized(index))

@@ -14,6 +14,7 @@ from jaxtyping import Array, Int, Shaped
 
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.common import sum_rows, take_rows
+from moe_jax.kernels.fusion import materialized
 from moe_jax.manual_axes import vary, vary_together
 from moe_jax.sharding.mesh import Names
 
@@ -47,7 +48,9 @@ class Peers(NamedTuple):
     def all_to_all(self, x: Array) -> Array:
         if not self.axes:
             return x
-        return lax.all_to_all(x, self.axes, 0, 0, axis_index_groups=self.groups, tiled=True)
+        x = materialized(x)  # A CPU cuts out each peer's part by a kernel of its own.
+        x = lax.all_to_all(x, self.axes, 0, 0, axis_index_groups=self.groups, tiled=True)
+        return materialized(x)
 
 
 @jax.tree_util.register_static

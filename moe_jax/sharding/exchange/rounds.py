@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.kernels.autodiff import forward_mode_only, with_backward_pass
 from moe_jax.kernels.common import pad_axis
+from moe_jax.kernels.fusion import materialized
 from moe_jax.kernels.tags import tag
 from moe_jax.manual_axes import max_over, vary, vary_like
 from moe_jax.routing import Routing
@@ -37,7 +38,7 @@ def in_rounds(
     schedule: Schedule,
 ) -> Float[Array, "*tokens d"]:
     """The sum of `visit(experts, routing, round, x)` over rounds that take each assignment once."""
-    shape, layout, chunks = x.shape, schedule.layout, schedule.chunks
+    shape, layout = x.shape, schedule.layout
     x, ids, weights = (a.reshape(-1, a.shape[-1]) for a in (x, routing.experts, routing.weights))
     ids = vary_like(jnp.where(ids < schedule.num_experts, ids, -1), x)
     own, is_fused = schedule.num_experts // schedule.devices, getattr(experts, "is_fused", False)
@@ -52,13 +53,21 @@ def in_rounds(
 
     split: Any = nnx.split(experts, _may_have_gradient, ...)
     graph, params, rest = split
-    rounds = _Rounds(visit, graph, empty, schedule)
-    first = [empty.admit(each) for each in _deal(ids, chunks, -1)]
+    rounds, operands = _Rounds(visit, graph, empty, schedule), (x, weights, params)
+    if not hops and always_fits:
+        return rounds.run([empty.admit(ids)], ids, rest, *operands).reshape(shape)
+    return _exchange(rounds, always_fits, ids, rest, operands).reshape(shape)
+
+
+@partial(jax.jit, static_argnums=(0, 1))  # Traced and differentiated once, for all layers.
+def _exchange(rounds: "_Rounds", always_fits: bool, ids: Array, rest: Any, operands: Any) -> Array:
+    chunks = _deal(materialized(ids), rounds.schedule.chunks, -1)
+    first = list(map(rounds.empty.admit, chunks))
     if always_fits:
-        return rounds.run(first, ids, rest, x, weights, params).reshape(shape)
-    left = _collect(list(map(Round.left_over, first, _deal(ids, chunks, -1))), len(x))
-    queue = tag((left, _any_left(left, layout.axes)), "routing")
-    return _all_rounds(rounds, (first, ids, rest), queue, (x, weights, params)).reshape(shape)
+        return rounds.run(first, ids, rest, *operands)
+    left = _collect(list(map(Round.left_over, first, chunks)), len(ids))
+    queue = tag((left, _any_left(left, rounds.schedule.layout.axes)), "routing")
+    return _all_rounds(rounds, (first, ids, rest), queue, operands)
 
 
 def _balanced(experts: Any, ids: Array, schedule: Schedule) -> tuple[Any, Array]:
