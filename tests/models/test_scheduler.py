@@ -36,6 +36,7 @@ class StandIn:
 
     def __init__(self, lanes):
         self.lanes, self.read, self.padded_reading, self.widths = lanes, [], 0, []
+        self.compiled = set()
 
     def blank(self, count, capacity):
         return [None] * count
@@ -54,6 +55,7 @@ class StandIn:
         return [rows[lane * each + i] for (lane, _), i in np.ndenumerate(kept)]
 
     def decode(self, rows, progress, room, steps, endings):
+        self.compiled.add(len(rows) // self.lanes)
         tokens, counts = np.zeros((len(rows), room), int), np.zeros(len(rows), int)
         limit, at_first = progress.limit.copy(), np.sum(progress.drawn < progress.limit)
         for step in range(steps):
@@ -103,6 +105,7 @@ def test_each_answer_is_that_of_its_prompt_alone(requests, lanes, rows):
         expected = alone(prompt, i, limit)
         assert output.lengths[i] == len(expected)
         assert output.tokens[i].tolist() == expected + [0] * (max(limits) - len(expected))
+    assert devices.compiled == {rows, *narrower}
     assert len(devices.read) < len(set(devices.read)) + lanes
 
 

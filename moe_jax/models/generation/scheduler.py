@@ -58,13 +58,16 @@ class Scheduler:
 
     def run(self, steps: int = TURN) -> Iterator[None]:
         """Pauses after each turn of at most so many steps."""
-        while self.unread or any(self.waiting) or self.narrower or (self.held != FREE).any():
+        while True:
             self._fill()
-            if self._can_narrow():
-                self._decode(0)  # Every width is compiled now, and none by a later call's luck.
-                self._narrow()
-            elif self._decode(steps):
+            # Even a width that this call skips is compiled, or a later call might have to.
+            narrows = self._can_narrow()
+            if self._decode(0 if narrows else steps):
                 yield
+            if narrows:
+                self._narrow()
+            elif not (self.unread or any(self.waiting) or self.narrower or self._busiest_lane()):
+                return
 
     def _fill(self) -> None:
         while (self.held == FREE).any() and (any(self.waiting) or self.unread):
@@ -119,7 +122,10 @@ class Scheduler:
 
     def _can_narrow(self) -> bool:
         is_last = self.narrower and not (self.unread or any(self.waiting))
-        return bool(is_last) and (self.held != FREE).sum(1).max() <= self.narrower[0]
+        return bool(is_last) and self._busiest_lane() <= self.narrower[0]
+
+    def _busiest_lane(self) -> int:
+        return (self.held != FREE).sum(1).max()
 
     def _narrow(self) -> None:
         kept = np.argsort(self.held == FREE, axis=1, stable=True)[:, : self.narrower.pop(0)]
