@@ -46,6 +46,11 @@ def has_mosaic_gpu() -> bool:
     return jax.__version_info__ >= (0, 11, 2)
 
 
+def cpu_matmul_transposes() -> bool:
+    """Whether a CPU's fast matmul takes a transposed left operand."""
+    return jax.__version_info__ >= (0, 12)
+
+
 def is_pallas_interpreted() -> bool:
     return bool(config.pallas_tpu_interpret_mode_context_manager.value)
 

@@ -14,7 +14,7 @@ from moe_jax.errors import require, require_ids
 from moe_jax.hf.quantized import NGRAM_TABLE, Tensor
 from moe_jax.hf.sources import Source
 from moe_jax.hf.tensors import copy_finite
-from moe_jax.kernels.matmuls import as_bits
+from moe_jax.kernels.in_place import as_bits
 from moe_jax.kernels.quantized import is_quantized, quantize_matrix
 from moe_jax.layers.lora import merged
 from moe_jax.models.names import Named

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.chunks import Span
-from moe_jax.kernels.matmuls import as_bits
+from moe_jax.kernels.in_place import as_bits
 from moe_jax.kernels.support import Block
 from moe_jax.manual_axes import vary_like
 

@@ -10,9 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from moe_jax.invariance import is_batch_invariant
-from moe_jax.kernels.autodiff import bilinear, not_differentiable
+from moe_jax._compat import cpu_matmul_transposes
+from moe_jax.invariance import is_batch_invariant, with_gradient_of
+from moe_jax.kernels.autodiff import bilinear
+from moe_jax.kernels.common import pad_axis
 from moe_jax.kernels.devices import device_class
+from moe_jax.kernels.matvec import matvec, suits_matvec
+from moe_jax.kernels.quantized import QuantizedMatrix, dequantized
 from moe_jax.manual_axes import vary_together
 
 
@@ -34,7 +38,9 @@ def outer_product(
     left: Float[Array, "rows a"], right: Float[Array, "rows b"]
 ) -> Float[Array, "a b"]:
     """`left.T @ right`."""
-    if left.dtype != jnp.bfloat16 or left.shape[1] % 64 or device_class() != "cpu":
+    # In float32 the strips gain a third, which a small product would not repay in compile time.
+    gains = left.dtype == jnp.bfloat16 or left.shape[1] * right.shape[1] >= 2**17
+    if not gains or left.shape[1] % 64 or device_class() != "cpu" or cpu_matmul_transposes():
         return einsum("ra,rb->ab", left, right)
     return _outer_in_strips(left, right)
 
@@ -45,19 +51,37 @@ def outer_product(
     right_gradient=lambda dy, left: einsum("ra,ab->rb", left, dy),
 )
 def _outer_in_strips(left: Array, right: Array) -> Array:
-    # jax 0.10 has a bfloat16 kernel only for an untransposed left side. Transposing integers
+    # jax 0.10 has a fast kernel only for an untransposed left side. Transposing integers
     # hides the transposition from it, and strips of 64 columns keep it in cache.
     rows, width = left.shape
-    strips = as_bits(left, left.dtype).reshape(rows, width // 64, 64).swapaxes(0, 1)
+    strips = (
+        left.view(f"uint{8 * left.dtype.itemsize}").reshape(rows, width // 64, 64).swapaxes(0, 1)
+    )
     strips = lax.optimization_barrier(lax.optimization_barrier(strips).swapaxes(1, 2))
     return einsum("ar,rb->ab", strips.reshape(width, rows).view(left.dtype), right)
 
 
-def project(x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"]) -> Float[Array, "*tokens b"]:
+def project(
+    x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"] | QuantizedMatrix
+) -> Float[Array, "*tokens b"]:
     """`x @ matrix` with operands in `x.dtype`, in the backward pass too."""
-    matmul = _matmul if x.dtype.itemsize >= 4 else _narrow_matmul(x.dtype)
-    y = matmul(*vary_together((x.reshape(-1, x.shape[-1]), matrix)))
+    matmul: Any = _matmul if x.dtype.itemsize >= 4 else _narrow_matmul(x.dtype)
+    rows, matrix = vary_together((x.reshape(-1, x.shape[-1]), matrix))
+    y = matmul(rows, dequantized(matrix))
+    if suits_matvec(len(rows), matrix.shape):
+        y = with_gradient_of(matvec(*lax.stop_gradient((rows, matrix))), y)
     return y.reshape(*x.shape[:-1], matrix.shape[1])
+
+
+def project_transposed(
+    x: Float[Array, "*tokens a"], table: Float[Array, "b a"]
+) -> Float[Array, "*tokens b"]:
+    """`project(x, table.T)`, for which a CPU would copy the table."""
+    if device_class() != "cpu" and not is_batch_invariant():
+        return project(x, table.T)
+    matmul = _by_table if x.dtype.itemsize >= 4 else _narrow_by_table(x.dtype)
+    y = matmul(*vary_together((x.reshape(-1, x.shape[-1]), table)))
+    return y.reshape(*x.shape[:-1], len(table))
 
 
 def project_groups(
@@ -89,6 +113,27 @@ def _narrow_matmul(dtype: Any) -> Callable[[Array, Array], Array]:
     return bilinear(_matmul, partial(_rows_gradient, dtype), _matrix_gradient, inline=True)
 
 
+def _by_table(rows: Array, table: Array) -> Array:
+    table = table.astype(rows.dtype)
+    if is_batch_invariant() or len(rows) > 32:
+        return einsum("ra,ba->rb", rows, table)
+    if rows.dtype == jnp.float32:  # The left operand is read where it lies, and the right packed.
+        return einsum("ba,ra->br", table, rows).T
+    # For a single row, jax 0.10 has no bfloat16 kernel.
+    return einsum("ra,ba->rb", pad_axis(rows, 0, max(len(rows), 2)), table)[: len(rows)]
+
+
+@functools.cache
+def _narrow_by_table(dtype: Any) -> Callable[[Array, Array], Array]:
+    def rows_gradient(dy: Array, table: Array) -> Array:
+        return _matmul(dy.astype(dtype), table)
+
+    def table_gradient(dy: Array, rows: Array) -> Array:
+        return _matrix_gradient(dy, rows).T
+
+    return bilinear(_by_table, rows_gradient, table_gradient, inline=True)
+
+
 def exact_project(
     x: Float[Array, "*tokens a"], matrix: Float[Array, "a b"]
 ) -> Float[Array, "*tokens b"]:
@@ -116,12 +161,3 @@ def _in_three_parts(rows: Array, matrix: Array) -> Array:
         matrix -= parts[-1]
     high, middle, low = jnp.split(_matmul(rows, jnp.concatenate(parts, axis=1)), 3, axis=1)
     return high + (middle + low)
-
-
-def as_bits(x: Array, dtype: jnp.dtype) -> Array:
-    """`x` in `dtype`, for a buffer that a loop updates; `.view(dtype)` reads it back.
-
-    On CPU, jax 0.10 rewrites a whole bfloat16 buffer to update a slice, but not an integer one.
-    """
-    x = x.astype(dtype)
-    return not_differentiable(x).view(jnp.uint16) if dtype == jnp.bfloat16 else x

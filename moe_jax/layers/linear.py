@@ -50,7 +50,10 @@ class Linear(ShardedModule):
         return self.kernel[...] if self.adapter is None else self.adapter.merged(self.kernel[...])
 
     def _matmul(self, x: Array) -> Array:
-        y = (self.fp8.project if self.fp8 else project)(x, self.kernel[...]).astype(jnp.float32)
+        if self.fp8:
+            y = self.fp8.project(x, self.kernel[...]).astype(jnp.float32)
+        else:
+            y = project(x, self.kernel.get_value()).astype(jnp.float32)
         return y if self.adapter is None else y + self.adapter(x)
 
     def _add_bias(self, y: Array) -> Array:

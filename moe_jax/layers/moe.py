@@ -15,10 +15,12 @@ from jaxtyping import Array, Float, Int
 from moe_jax.errors import require, require_integers
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.common import Implementation
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.fp8 import Fp8
 from moe_jax.kernels.grouped_matmul import ExpertExtras, ExpertMatrices, SwiGLU
 from moe_jax.kernels.grouped_matmul.api import apply_within
 from moe_jax.kernels.grouped_matmul.mlp import Activation, check_activation
+from moe_jax.kernels.quantized import is_quantized
 from moe_jax.kernels.tags import tag
 from moe_jax.layers.layer import Init, Initializer, model_split
 from moe_jax.layers.linear import Linear
@@ -209,12 +211,12 @@ class Experts(ShardedModule):
         return type(self).__call__ is Experts.__call__
 
     def __call__(self, rows: Float[Array, "rows d"], plan: Plan) -> Float[Array, "rows d"]:
-        return self._apply(rows, plan, None)
+        return self._apply(rows, plan, self, None)
 
-    def _apply(self, rows: Array, plan: Plan, layer: Array | None) -> Array:
+    def _apply(self, rows: Array, plan: Plan, stored: "Experts", layer: Array | None) -> Array:
         axes, ids, weights = plan.round.tensor_axes, plan.experts, plan.weights
         require_splittable(self.activation, self.gate is not None, axes)
-        matrices, extras = self._each("{}", lambda x: x.get_value()), ExpertExtras()
+        matrices, extras = stored._each("{}", lambda x: x.get_value()), ExpertExtras()
         if self.up_bias is not None:
             bias = self._each("{}_bias", lambda x: x[...])
             if axes:  # The devices' outputs get added up.
@@ -238,9 +240,12 @@ class Experts(ShardedModule):
         found: Any = (getattr(self, pattern.format(name)) for name in ExpertMatrices._fields)
         return ExpertMatrices._make(None if x is None else read(x) for x in found)
 
-    def _of_layer(self, layer: Array) -> Any:
-        """In decoding, a slice of stacked layers would copy every expert for the few read."""
-        return _StackedExperts(self, layer)
+    def _in_stack(self, stack: "Experts", layer: Array, is_decoding: bool) -> Any:
+        """Matrices that need no gradient are read from the stacked layers, and not from a copy."""
+        is_frozen = self.up_adapter is not None or is_quantized(self.up.get_value())
+        if is_decoding or (is_frozen and device_class() == "cpu"):
+            return _StackedExperts(self, stack, layer)
+        return self
 
     def _lora_slots(self) -> Iterator[tuple[Any, str, nnx.Param]]:
         for name in ExpertMatrices._fields:
@@ -249,6 +254,7 @@ class Experts(ShardedModule):
 
 
 class _StackedExperts(NamedTuple):
+    sliced: Experts
     stack: Experts
     layer: Array
 
@@ -257,7 +263,7 @@ class _StackedExperts(NamedTuple):
         return True
 
     def __call__(self, rows: Array, plan: Plan) -> Array:
-        return self.stack._apply(rows, plan, self.layer)
+        return self.sliced._apply(rows, plan, self.stack, self.layer)
 
 
 def _split_by_expert(experts: nnx.Module, num_experts: int, axes: Axes | None) -> None:

@@ -16,6 +16,8 @@ from jaxtyping import Array
 
 from moe_jax.errors import require
 from moe_jax.invariance import batch_invariantly, with_gradient_of
+from moe_jax.kernels.devices import device_class
+from moe_jax.kernels.in_place import Slots, take_slice, unhoisted
 from moe_jax.manual_axes import vary_like
 from moe_jax.models.block import Block, LayerStats
 from moe_jax.models.config import LayerSpec
@@ -120,30 +122,38 @@ class Stack(nnx.Module):
         prefix, period, is_decoding = len(self.prefix), list(self.period), caches is not None
         caches = list(caches or [None] * (prefix + len(period)))
 
-        def run_period(state: Any, inputs: tuple[Any, Any, Array]) -> tuple[Any, Any]:
-            (blocks, caches, repeat), stats = inputs, []
-            if is_decoding and not ctx.layout.axes:
-                blocks = _unsliced(period, blocks, repeat)
+        def run_period(carry: Any, inputs: tuple[Any, Any, Array]) -> tuple[Any, Any]:
+            (state, slots), (blocks, caches, repeat), stats = carry, inputs, []
+            if is_decoding and device_class() == "cpu":
+                blocks = take_slice(period, repeat)
+            if not ctx.layout.axes:
+                blocks = _unsliced(period, blocks, repeat, is_decoding)
+            caches = _with_slots(caches, slots, repeat)
             for i, block in enumerate(blocks):
                 # One layer per iteration is already safe from being merged with its recomputation.
                 layer, is_shared = self.first + prefix + repeat * len(period) + i, len(period) > 1
                 state, own, caches[i] = self.run(block, state, ctx, caches[i], layer, is_shared)
                 stats.append(own)
-            return state, (stack_stats(stats), caches)
+            caches, slots = _without_slots(caches)
+            return (state, slots), (stack_stats(stats), caches)
 
         stats = [LayerStats(None, None)]
         for i, block in enumerate(self.prefix):
+            block = unhoisted(block, state) if is_decoding else block
             state, own, caches[i] = self.run(block, state, ctx, caches[i], self.first + i)
             stats.append(stack_stats([own]))
         if period:
-            repeats = jnp.arange((self.num_layers - prefix) // len(period))
+            repeats = jnp.arange((self.num_layers - prefix) // len(period), dtype=jnp.int32)
             require(
                 all(leaf.shape[:1] == repeats.shape for leaf in jax.tree.leaves(period)),
                 "the weights in layers.period are stacked over layers: use model.edit_layers",
             )
-            state, (scanned, caches[prefix:]) = lax.scan(
-                run_period, state, (period, caches[prefix:], repeats)
+            # A scan copies what it slices, so the keys and values are carried whole.
+            sliced, slots = _without_slots(caches[prefix:])
+            (state, slots), (scanned, sliced) = lax.scan(
+                run_period, (state, slots), (period, sliced, repeats)
             )
+            caches[prefix:] = _with_slots(sliced, slots, None)
             stats.append(jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), scanned))
         return state, join_stats(stats), caches
 
@@ -193,16 +203,36 @@ class Stack(nnx.Module):
         return caches[:prefix] + jax.tree.map(lambda x: x.swapaxes(0, 1), caches[prefix:])
 
 
-def _unsliced(stacked: Any, sliced: Any, layer: Array) -> Any:
+def _unsliced(stacked: Any, sliced: Any, layer: Array, is_decoding: bool) -> Any:
     """Lets a module read its layer from the stack itself, where that spares a copy."""
 
     def choose(whole: Any, part: Any) -> Any:
-        return whole._of_layer(layer) if is_able(whole) else part
+        return part._in_stack(whole, layer, is_decoding) if is_able(whole) else part
 
     def is_able(node: Any) -> bool:
         return isinstance(node, nnx.Module) and getattr(node, "is_fused", False)
 
     return jax.tree.map(choose, stacked, sliced, is_leaf=is_able)
+
+
+def _is_slots(node: Any) -> bool:
+    return isinstance(node, Slots)
+
+
+def _without_slots(caches: Any) -> tuple[Any, list[Array]]:
+    """The caches with their `Slots` emptied, and the arrays that those held."""
+    nodes, structure = jax.tree.flatten(caches, _is_slots)
+    emptied = [Slots(None, x.dtype) if _is_slots(x) else x for x in nodes]  # type: ignore[arg-type]
+    return jax.tree.unflatten(structure, emptied), [x.stored for x in nodes if _is_slots(x)]
+
+
+def _with_slots(caches: Any, arrays: list[Array], layer: Array | None) -> Any:
+    each = iter(arrays)
+
+    def fill(node: Any) -> Any:
+        return Slots(next(each), node.dtype, layer) if _is_slots(node) else node
+
+    return jax.tree.map(fill, caches, is_leaf=_is_slots)
 
 
 def stack_stats(stats: Sequence[LayerStats]) -> LayerStats:

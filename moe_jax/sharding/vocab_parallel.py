@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from moe_jax.invariance import is_batch_invariant, stage
+from moe_jax.invariance import stage
 from moe_jax.kernels.chunked_sum import sum_over_chunks
 from moe_jax.kernels.chunks import MASKED, even_chunk
 from moe_jax.kernels.common import ceil_div, pad_axis, pick, round_up
 from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.fusion import materialized
-from moe_jax.kernels.matmuls import einsum, project
+from moe_jax.kernels.in_place import unhoisted
+from moe_jax.kernels.matmuls import project_transposed
 from moe_jax.manual_axes import vary, vary_together
 from moe_jax.sharding.layout import Layout
 from moe_jax.sharding.mesh import Names
@@ -59,8 +60,10 @@ class Vocabulary(NamedTuple):
         ids = self.layout.replace(tensor=()).shards.take(ids)
         axes = self.column_axes
         asked = lax.all_gather(vary(ids, axes), axes, tiled=True) if axes else ids
-        rows = self.rows.at[asked - self._first].get(
-            mode="fill", fill_value=0, wrap_negative_indices=False
+        rows = (
+            unhoisted(self.rows, asked)
+            .at[asked - self._first]
+            .get(mode="fill", fill_value=0, wrap_negative_indices=False)
         )
         if axes:
             rows = materialized(lax.all_to_all(materialized(rows), axes, 0, 2, tiled=True))
@@ -120,12 +123,7 @@ class Vocabulary(NamedTuple):
         return [x.reshape(-1, rows, *x.shape[1:]) for x in flat]
 
     def _logits(self, hidden: Array) -> Array:
-        if is_batch_invariant():  # A batch-invariant matmul would copy the transposed table.
-            rows, table = hidden.reshape(-1, hidden.shape[-1]), self.rows.astype(hidden.dtype)
-            logits = einsum("td,vd->tv", rows, table).reshape(*hidden.shape[:-1], -1)
-        else:
-            logits = project(hidden, self.rows.T)
-        logits *= self.logit_scale
+        logits = project_transposed(hidden, unhoisted(self.rows, hidden)) * self.logit_scale
         if self.bias is not None:
             logits += jnp.broadcast_to(self.bias, logits.shape)
         return self.softcap * jnp.tanh(logits / self.softcap) if self.softcap else logits

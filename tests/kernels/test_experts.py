@@ -212,8 +212,10 @@ def test_buffers_need_room_only_for_the_assignments_that_name_an_expert(kernel):
     inputs, room = problem(37, 4, 5, 19, 13), int((experts >= 0).sum())
 
     def apply(x, weights, matrices):
-        operands = x, jnp.asarray(experts), weights, matrices, ExpertExtras(), SwiGLU(), room
-        return grouped.apply_experts(*operands, kernel) if kernel else cpu.apply_experts(*operands)
+        operands = x, jnp.asarray(experts), weights, matrices, ExpertExtras()
+        if kernel:
+            return grouped.apply_experts(*operands, SwiGLU(), room, kernel)
+        return cpu.apply_experts(*operands, (), SwiGLU(), room)
 
     assert_close(value_and_grads(apply, *inputs), run("reference", experts, *inputs))
 

@@ -9,12 +9,13 @@ from jaxtyping import Array, Float, Int
 from moe_jax._compat import standard_promotion
 from moe_jax.errors import require
 from moe_jax.invariance import is_batch_invariant
-from moe_jax.kernels.attention import reference, xla
+from moe_jax.kernels.attention import cache, reference, xla
 from moe_jax.kernels.attention.causal import Causal, CausalKernel
 from moe_jax.kernels.attention.checks import check_heads, logit_scale
 from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import Span
 from moe_jax.kernels.common import Implementation, Kernel
+from moe_jax.kernels.in_place import Slots
 from moe_jax.manual_axes import vary_together
 
 
@@ -22,8 +23,8 @@ from moe_jax.manual_axes import vary_together
 @jax.named_scope("dense_attention")
 def dense_attention(
     queries: Float[Array, "batch seq heads d"],
-    keys: Float[Array, "batch keys kv_heads d"],
-    values: Float[Array, "batch keys kv_heads d_value"],
+    keys: Float[Array, "batch keys kv_heads d"] | Slots,
+    values: Float[Array, "batch keys kv_heads d_value"] | Slots,
     span: Span,
     *,
     scale: float | None = None,
@@ -50,6 +51,8 @@ def dense_attention(
     Returns:
         [batch, seq, heads, d_value] in the queries' dtype.
     """
+    cached = (keys, values) if isinstance(keys, Slots) and isinstance(values, Slots) else None
+    keys, values = (x[...] if isinstance(x, Slots) else x for x in (keys, values))
     check_heads(queries, keys, values, sink)
     require(isinstance(span, Span), f"span must be a Span(first, stop), got {type(span).__name__}")
     span, scale = span.within(keys.shape[1], queries.shape[:2]), logit_scale(scale, queries)
@@ -69,6 +72,8 @@ def dense_attention(
         is_default = implementation is None and isinstance(kernel, CausalKernel)
         if is_default and kernel.wastes_work(queries.shape[1], causal):
             kernel.require_support("there are too few queries")
+        if kernel is None and cached:
+            return cache.attend(qkv[0], *cached, span, sink, scale)
         if kernel is None:
             return xla.attend(qkv[0], qkv[1], qkv[2], span, sink, scale)
         kernel.require_dtype(queries.dtype)

@@ -20,13 +20,14 @@ from moe_jax.kernels.chunks import (
 )
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.document_blocks import KEY_BLOCK, DocumentBlock, over_document_blocks
+from moe_jax.kernels.in_place import Slots
 from moe_jax.kernels.matmuls import einsum
 from moe_jax.kernels.tags import tag
 
 
 def padded_length(keys: int) -> int:
     """Of the mask, where a `Masked` stands for the span."""
-    return round_up(keys, _block_size(keys))
+    return round_up(keys, block_size(keys))
 
 
 def _forward(
@@ -37,7 +38,7 @@ def _forward(
     sink: Array | None,
     scale: float,
 ) -> tuple[Array, Any]:
-    groups, block = keys.shape[2], _block_size(keys.shape[1])
+    groups, block = keys.shape[2], block_size(keys.shape[1])
     all_keys, all_values = _by_head(keys, block), _by_head(values, block)
 
     def attend_chunk(_: None, __: Array, chunk: Any) -> tuple[None, Any]:
@@ -51,7 +52,7 @@ def _forward(
         results = softmax.output.astype(q.dtype), softmax.log_mass
         return None, tuple(unfold_heads(x, queries.shape[2]) for x in results)
 
-    chunk_size = _block_size(queries.shape[1])
+    chunk_size = block_size(queries.shape[1])
     _, (output, log_mass) = over_chunks(attend_chunk, None, (queries, span), chunk_size)
     output, log_mass = tag((output, log_mass), "attention")
     return output, (queries, keys, values, span, sink, output, log_mass)
@@ -59,7 +60,7 @@ def _forward(
 
 def _backward(scale: float, residuals: Any, doutput: Array) -> tuple[Any, ...]:
     queries, keys, values, span, sink, output, log_mass = residuals
-    groups, block = keys.shape[2], _block_size(keys.shape[1])
+    groups, block = keys.shape[2], block_size(keys.shape[1])
     all_keys, all_values = _by_head(keys, block), _by_head(values, block)
     baseline = jnp.sum(output.astype(jnp.float32) * doutput, axis=-1, keepdims=True)
 
@@ -85,7 +86,7 @@ def _backward(scale: float, residuals: Any, doutput: Array) -> tuple[Any, ...]:
         pull_back_chunk,
         [jnp.zeros_like(x, jnp.float32) for x in (all_keys, all_values)],
         (span, queries, doutput, log_mass, baseline),
-        _block_size(queries.shape[1]),
+        block_size(queries.shape[1]),
     )
     dkeys, dvalues = (x.swapaxes(1, 2)[:, : keys.shape[1]].astype(keys.dtype) for x in dkv)
     dsink = None if sink is None else -(jnp.exp(sink[:, None] - log_mass) * baseline).sum((0, 1, 3))
@@ -114,11 +115,11 @@ def attend_invariantly(
     return over_chunks(attend_chunk, None, (queries, span, origin), chunk)[1]
 
 
-def _block_size(length: int) -> int:
+def block_size(length: int) -> int:
     return even_chunk(length, 128 if length <= 1024 else 512)
 
 
-def no_keys_yet(queries: Array, values: Array, sink: Array | None) -> RunningSoftmax:
+def no_keys_yet(queries: Array, values: Array | Slots, sink: Array | None) -> RunningSoftmax:
     q = fold_heads(queries, values.shape[2])
     zeros = jnp.zeros_like(q, jnp.float32, shape=(*q.shape[:3], values.shape[3]))
     # Starting above MASKED gives masked keys no weight even before a real one is seen.

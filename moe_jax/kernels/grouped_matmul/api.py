@@ -117,8 +117,8 @@ def apply_experts(
     run in `x.dtype` and accumulate in float32; the matrices may be stored in another dtype.
     An `implementation` asked for by name runs or raises; None picks one for the device.
 
-    With `layer`, the matrices are a stack of layers and there is no gradient. A CPU then
-    reads only the chosen experts, where slicing the layer would copy them all.
+    With `layer`, the matrices are a stack of layers, and get no gradient. A CPU then reads only
+    the chosen experts, where slicing the layer would copy them all.
     """
     options: Any = {"activation": activation, "implementation": implementation, "layer": layer}
     return apply_within(experts.size, x, experts, weights, matrices, extras, **options)
@@ -144,7 +144,8 @@ def apply_within(
         matrices = dequantized(matrices)
     stacks = matrices
     if layer is not None:
-        matrices, extras = jax.tree.map(lambda stack: stack[layer], (stacks, extras))
+        stacks = jax.lax.stop_gradient(stacks)
+        matrices = jax.tree.map(lambda stack: stack[layer], stacks)
     is_gated = matrices.gate is not None
     check_activation(activation, is_gated)
     _check_shapes(x, experts, weights, matrices)
@@ -169,10 +170,9 @@ def apply_within(
 
     def on_cpu(*operands: Any) -> Array:
         if layer is not None and device_class() == "cpu":
-            tokens, ids, shares, *_ = operands
-            own = stacks, extras, activation, max_rows
-            return cpu.apply_layer(tokens, ids, shares, *own, layer=layer)
-        return cpu.apply_experts(*operands, activation, max_rows)
+            in_stack = *operands[:3], stacks, operands[4], (jnp.asarray(layer, jnp.int32),)
+            return cpu.apply_experts(*in_stack, activation, max_rows)
+        return cpu.apply_experts(*operands, (), activation, max_rows)
 
     def in_groups(kernel: Any, *operands: Any) -> Array:
         if kernel:

@@ -11,62 +11,63 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.autodiff import with_backward_pass
 from moe_jax.kernels.grouped_matmul import passes
-from moe_jax.kernels.grouped_matmul.backend import Epilogue, Outputs, Rows
+from moe_jax.kernels.grouped_matmul.backend import Epilogue, Outputs, Rows, add_up
 from moe_jax.kernels.grouped_matmul.mlp import Activation, ExpertExtras, ExpertMatrices
 from moe_jax.kernels.grouped_matmul.schedule import (
     Tile,
     Visit,
-    expert_bits,
+    inference_heights,
     make_schedule,
     over_experts,
     tile_heights,
 )
-from moe_jax.kernels.matmuls import as_bits, einsum, outer_product, project
-from moe_jax.kernels.quantized import is_quantized
+from moe_jax.kernels.in_place import as_bits, take_slice, unhoisted
+from moe_jax.kernels.matmuls import einsum, outer_product, project
+from moe_jax.kernels.matvec import matvec, suits_matvec
+from moe_jax.kernels.quantized import dequantized, is_quantized
 from moe_jax.kernels.tags import tag
 
 
 class _OneTile(NamedTuple):
     """`passes.Matmuls` for some rows of one expert. Results stay in float32."""
 
-    first_layer: Float[Array, "d_model projections_times_d_expert"]
-    second_layer: Float[Array, "d_expert d_model"]
+    matrices: ExpertMatrices
     weights: Float[Array, " rows"]
+    dtype: Any
 
     def up(self, x: Rows, epilogue: Epilogue, side_inputs: Sequence[Array]) -> Outputs:
-        joined = einsum("rd,df->rf", x.array, self.first_layer)
-        return epilogue(self.split(joined), side_inputs, self.weights[:, None])
+        products = [_product(x.array, matrix) for matrix in self.matrices.first_layer]
+        return epilogue(products, side_inputs, self.weights[:, None])
 
     def down(self, hidden: Array) -> Array:
-        return einsum("rf,fd->rd", hidden, self.second_layer)
+        return _product(hidden, self.matrices.down)
 
     def down_transposed(
         self, dy: Rows, epilogue: Epilogue, side_inputs: Sequence[Array]
     ) -> Outputs:
-        dhidden = einsum("rd,fd->rf", dy.array, self.second_layer)
+        dhidden = self._transposed(dy.array, self.matrices.down)
         return epilogue([dhidden], side_inputs, self.weights[:, None])
 
     def up_transposed(self, dprojections: Sequence[Array]) -> Array:
-        return einsum("rf,df->rd", self.join(dprojections), self.first_layer)
+        return add_up(list(map(self._transposed, dprojections, self.matrices.first_layer)))
 
     def matrix_gradients(
         self, x: Rows, dprojections: Sequence[Array], hidden: Array, dy: Rows
-    ) -> tuple[Array, Array]:
-        return outer_product(x.array, self.join(dprojections)), outer_product(hidden, dy.array)
+    ) -> ExpertMatrices:
+        first_layer = [outer_product(x.array, d.astype(self.dtype)) for d in dprojections]
+        return ExpertMatrices.of_layers(first_layer, outer_product(hidden, dy.array))
 
     def narrow(self, rows: Array, matrices: Array) -> Array:
         return project(rows, matrices)
 
-    def join(self, projections: Sequence[Array]) -> Array:
-        return jnp.concatenate(projections, axis=1).astype(self.first_layer.dtype)
-
-    def split(self, joined: Array) -> list[Array]:
-        return jnp.split(joined, joined.shape[1] // len(self.second_layer), axis=1)
+    def _transposed(self, rows: Array, matrix: Array) -> Array:
+        return einsum("rb,ab->ra", rows.astype(self.dtype), matrix)
 
 
-def apply_layer(*operands: Any, layer: Array) -> Array:
-    """The forward pass with one layer of matrices [layers, experts, ...]."""
-    return partial(_forward, layer=(layer,))(*operands)[0]
+def _product(rows: Array, matrix: Any) -> Array:
+    if suits_matvec(len(rows), matrix.shape):
+        return matvec(rows, matrix)
+    return einsum("ra,ab->rb", rows, dequantized(matrix).astype(rows.dtype))
 
 
 def _forward(
@@ -75,54 +76,61 @@ def _forward(
     weights: Float[Array, "tokens k"],
     matrices: ExpertMatrices,
     extras: ExpertExtras,
+    layer: tuple[Array, ...],
     activation: Activation,
     max_rows: int,
-    layer: tuple[Array, ...] = (),
+    save: bool = True,
 ) -> tuple[Float[Array, "tokens d_model"], Any]:
-    num_experts, _, d_expert = matrices.up.shape[-3:]
-    heights = tile_heights(max_rows, matrices.up.shape)
-    schedule = tag(make_schedule(experts, num_experts, max_rows, heights), "routing")
-    k = experts.shape[1]
+    """With a `layer`, the matrices are [layers, experts, ...], and have no gradient."""
+    shape, k = matrices.up.shape, experts.shape[1]
+    heights = tile_heights(max_rows, shape) if save else inference_heights(max_rows, len(x), shape)
+    schedule = tag(make_schedule(experts, shape[-3], max_rows, heights), "routing")
 
     def run_expert(visit: Visit, carry: Any) -> Any:
-        layers = _layers_of((*layer, visit.expert), matrices, x.dtype)
         own = jax.tree.map(lambda stack: stack[visit.expert], extras)
 
         def run_tile(tile: Tile, carry: Any) -> Any:
             y, saved = carry
             rows, weight = Rows(tile.gather(x, k)), tile.gather(weights.ravel())
-            matmuls = _OneTile(*layers, weight)
-            outputs, projections = passes.forward(matmuls, rows, weight, own, activation)
-            joined = as_bits(matmuls.join(projections), x.dtype)
+            # Sliced for each tile, since `matvec` reads the stack only if no loop lies between.
+            expert = unhoisted(visit.expert, tile.start)
+            matmuls = _OneTile(take_slice(matrices, *layer, expert), weight, x.dtype)
+            outputs, projections = passes.forward(matmuls, rows, weight, own, activation, save)
             # A last tile spills onto the next visit's rows, which that visit then writes.
-            saved = lax.dynamic_update_slice_in_dim(saved, joined, tile.start, 0)
+            saved = [
+                lax.dynamic_update_slice_in_dim(table, as_bits(new, x.dtype), tile.start, 0)
+                for table, new in zip(saved, projections, strict=True)
+            ]
             return tile.scatter_add(y, outputs, k), saved
 
         return visit.over_tiles(run_tile, carry)
 
-    width = len(matrices.first_layer) * d_expert
-    blank = as_bits(jnp.zeros((len(schedule.assignments), width)), x.dtype)
-    y, saved = over_experts(schedule, heights, run_expert, (jnp.zeros_like(x, jnp.float32), blank))
-    residuals = x, weights, matrices, extras, schedule, tag(saved, "expert_projections")
+    blank = as_bits(jnp.zeros((len(schedule.assignments), shape[-1])), x.dtype)
+    start = jnp.zeros_like(x, jnp.float32), [blank] * len(matrices.first_layer) * save
+    y, saved = over_experts(schedule, heights, run_expert, start)
+    residuals = x, weights, matrices, extras, layer, schedule, tag(saved, "expert_projections")
     return y.astype(x.dtype), residuals
 
 
 def _backward(activation: Activation, max_rows: int, residuals: Any, dy: Array) -> tuple[Any, ...]:
-    x, weights, matrices, extras, schedule, saved = residuals
-    k, is_frozen = weights.shape[1], extras.left is not None or is_quantized(matrices.up)
+    x, weights, matrices, extras, layer, schedule, saved = residuals
+    k = weights.shape[1]
+    is_frozen = bool(layer) or extras.left is not None or is_quantized(matrices.up)
 
     def run_expert(visit: Visit, carry: Any) -> Any:
-        layers = _layers_of(visit.expert, matrices, x.dtype)
+        own_matrices = dequantized(take_slice(matrices, *layer, visit.expert))
+        own_matrices = jax.tree.map(lambda matrix: matrix.astype(x.dtype), own_matrices)
         own = jax.tree.map(lambda stack: stack[visit.expert].astype(jnp.float32), extras)
 
         def run_tile(tile: Tile, carry: Any) -> Any:
             dx, dweights, dexpert = carry
             rows, drows = Rows(tile.gather(x, k)), Rows(tile.gather(dy, k))
             weight = tile.gather(weights.ravel())
-            matmuls = _OneTile(*layers, weight)
+            matmuls = _OneTile(own_matrices, weight, x.dtype)
             # A gather, because XLA fuses a dynamic slice into its users and then runs them scalar.
-            joined = saved.at[tile.start + jnp.arange(visit.height)].get(mode="promise_in_bounds")
-            projections = matmuls.split(tile.zero_invalid(joined).view(x.dtype).astype(jnp.float32))
+            where = tile.start + jnp.arange(visit.height)
+            kept = (tile.zero_invalid(t.at[where].get(mode="promise_in_bounds")) for t in saved)
+            projections = [bits.view(x.dtype).astype(jnp.float32) for bits in kept]
             found = passes.backward(matmuls, rows, weight, own, activation, projections, drows)
             return (
                 tile.scatter_add(dx, found.x, k),
@@ -132,18 +140,14 @@ def _backward(activation: Activation, max_rows: int, residuals: Any, dy: Array) 
                 ),
             )
 
-        dx, dweights, dstacks = carry
-        trained = None if is_frozen else layers, own
-        zeros = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), trained)
-        dx, dweights, (dmatrices, dextras) = visit.over_tiles(run_tile, (dx, dweights, zeros))
-        if dmatrices is not None:
-            first_layer = jnp.split(dmatrices[0], len(matrices.first_layer), axis=1)
-            dmatrices = ExpertMatrices.of_layers(first_layer, dmatrices[1])
-
         def store(stack: Array, one: Array, like: Array) -> Array:
             return lax.dynamic_update_index_in_dim(stack, as_bits(one, like.dtype), visit.expert, 0)
 
-        return dx, dweights, jax.tree.map(store, dstacks, (dmatrices, dextras), stacks)
+        dx, dweights, dstacks = carry
+        trained = None if is_frozen else own_matrices, own
+        zeros = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), trained)
+        dx, dweights, dexpert = visit.over_tiles(run_tile, (dx, dweights, zeros))
+        return dx, dweights, jax.tree.map(store, dstacks, dexpert, stacks)
 
     stacks = None if is_frozen else matrices, extras
     start = (
@@ -154,12 +158,34 @@ def _backward(activation: Activation, max_rows: int, residuals: Any, dy: Array) 
     heights = tile_heights(max_rows, matrices.up.shape)
     dx, dweights, dstacks = over_experts(schedule, heights, run_expert, start)
     dstacks = jax.tree.map(lambda bits, w: bits.view(w.dtype), dstacks, stacks)
-    return dx.astype(x.dtype), None, dweights.reshape(weights.shape), *dstacks
+    return dx.astype(x.dtype), None, dweights.reshape(weights.shape), *dstacks, None
 
 
-apply_experts = with_backward_pass(_forward, _backward, static_argnums=(5, 6))
+def _one_token(
+    x: Float[Array, "1 d_model"],
+    experts: Int[Array, "1 k"],
+    weights: Float[Array, "1 k"],
+    matrices: ExpertMatrices,
+    extras: ExpertExtras,
+    layer: tuple[Array, ...],
+    activation: Activation,
+) -> Float[Array, "1 d_model"]:
+    """All of its experts at once, which needs no sort and wakes the threads less often."""
+
+    def run_expert(expert: Array, weight: Array) -> Array:
+        own = jax.tree.map(lambda stack: stack[expert], extras)
+        matmuls = _OneTile(take_slice(matrices, *layer, expert), weight, x.dtype)
+        return passes.forward(matmuls, Rows(x), weight, own, activation, save=False)[0]
+
+    exists = (experts[0] >= 0) & (experts[0] < matrices.up.shape[-3])
+    outputs = jax.vmap(run_expert)(jnp.where(exists, experts[0], 0), weights.T)
+    return outputs.sum(0, where=exists[:, None, None]).astype(x.dtype)
 
 
-def _layers_of(expert: Any, matrices: ExpertMatrices, dtype: jnp.dtype) -> tuple[Array, Array]:
-    own = expert_bits(matrices, expert, dtype)
-    return jnp.concatenate(own.first_layer, axis=1).view(dtype), own.down.view(dtype)
+def _primal(x: Array, experts: Array, weights: Array, matrices: Any, *others: Any) -> Array:
+    if len(x) == 1 and suits_matvec(1, matrices.up.shape):
+        return _one_token(x, experts, weights, matrices, *others[:-1])
+    return partial(_forward, save=False)(x, experts, weights, matrices, *others)[0]
+
+
+apply_experts = with_backward_pass(_forward, _backward, static_argnums=(6, 7), primal=_primal)

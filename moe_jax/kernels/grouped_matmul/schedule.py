@@ -8,9 +8,8 @@ Only an expert that overflows them all loops over tiles and adds up their gradie
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
@@ -20,8 +19,8 @@ from moe_jax.invariance.arithmetic import TILE
 from moe_jax.kernels.autodiff import forward_mode_only
 from moe_jax.kernels.common import ceil_div, round_up
 from moe_jax.kernels.grouped_matmul.sorting import flat_experts, group_sizes, stable_order
-from moe_jax.kernels.matmuls import as_bits
-from moe_jax.kernels.quantized import is_quantized
+from moe_jax.kernels.in_place import as_bits
+from moe_jax.kernels.matvec import MOST_ROWS, suits_matvec
 from moe_jax.manual_axes import vary_like
 
 Carry = TypeVar("Carry")
@@ -98,6 +97,15 @@ def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return *heights, round_up(heights[-1] * 3 // 8, 32)
 
 
+def inference_heights(assignments: int, tokens: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`tile_heights`, with tiles for `matvec` if many experts will have so few rows."""
+    num_experts = shape[-3]
+    if assignments > 2 * MOST_ROWS * num_experts or not suits_matvec(1, shape):
+        return tile_heights(assignments, shape)
+    tallest = (8, 32) if tokens > 16 else (16,)
+    return *(x for x in (1, 2, MOST_ROWS) if x < 2 * tokens), *tallest * (tokens > MOST_ROWS)
+
+
 def make_schedule(
     experts: Int[Array, "tokens k"], num_experts: int, max_rows: int, heights: tuple[int, ...]
 ) -> Schedule:
@@ -130,13 +138,6 @@ def _order_by_height(sizes: Array, heights: tuple[int, ...]) -> tuple[Array, Arr
     height_index = jnp.where(sizes > 0, too_short, len(heights)).astype(jnp.int32)
     first_visit = jnp.pad(jnp.cumsum(group_sizes(height_index, len(heights))), (1, 0))
     return stable_order(height_index, len(heights)), first_visit
-
-
-def expert_bits(stacks: Any, expert: Any, dtype: Any) -> Any:
-    """One expert's matrices in `dtype`, as `as_bits` gives them."""
-    # Without the barrier, XLA hoists a float32 copy of every bfloat16 expert out of the loop.
-    expert, stacks = lax.optimization_barrier((expert, stacks))
-    return jax.tree.map(lambda stack: as_bits(stack[expert], dtype), stacks, is_leaf=is_quantized)
 
 
 def over_experts(

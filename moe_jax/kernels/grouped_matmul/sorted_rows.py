@@ -17,13 +17,13 @@ from moe_jax.kernels.grouped_matmul.backend import Backend, Rows, Term, Unfused
 from moe_jax.kernels.grouped_matmul.schedule import (
     Tile,
     Visit,
-    expert_bits,
     over_experts,
     schedule_sorted,
     tile_heights,
 )
 from moe_jax.kernels.grouped_matmul.sorting import Groups, sort_into_groups
-from moe_jax.kernels.matmuls import as_bits, einsum, outer_product
+from moe_jax.kernels.in_place import as_bits, take_slice
+from moe_jax.kernels.matmuls import einsum, outer_product
 
 Sizes = Int[Array, " groups"]
 
@@ -70,7 +70,7 @@ def _matmul_in_a_loop(transpose: bool, rows: Array, matrices: Array, sizes: Arra
     spec, width = ("ra,ba->rb", 1) if transpose else ("ra,ab->rb", 2)
 
     def run_group(visit: Visit, y: Array) -> Array:
-        matrix = expert_bits(matrices, visit.expert, rows.dtype).view(rows.dtype)
+        matrix = take_slice(matrices, visit.expert).astype(rows.dtype)
 
         def run_tile(tile: Tile, y: Array) -> Array:
             results = as_bits(einsum(spec, tile.gather(rows), matrix), rows.dtype)

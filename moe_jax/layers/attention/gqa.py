@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from moe_jax.errors import require, require_choice, require_integers, require_numbers
 from moe_jax.kernels.attention import dense_attention
 from moe_jax.kernels.chunks import Span
-from moe_jax.layers.attention.kv_cache import KVCache, causal_pattern, keys_so_far
+from moe_jax.layers.attention.kv_cache import KVCache, causal_pattern, keys_in_place
 from moe_jax.layers.layer import Init, Layer, LayerConfig, model_split
 from moe_jax.layers.linear import Linear, RMSNorm
 from moe_jax.layers.norms import ZeroCenteredRMSNorm, rms_normalize
@@ -136,7 +136,7 @@ class Attention(Layer):
         x = layout.gather_tokens(x)
         queries, *own = self._project(x, gathered.documents.position, layout)
         own = [layout.own_key_heads(kv, config.num_heads, config.num_kv_heads) for kv in own]
-        (keys, values), (start, stop), cache = keys_so_far(gathered, cache, *own)
+        (keys, values), (start, stop), cache = keys_in_place(gathered, cache, *own)
         heads = dense_attention(
             queries,
             keys,

@@ -9,19 +9,23 @@ from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.attention import Causal
 from moe_jax.kernels.chunks import Span
+from moe_jax.kernels.in_place import Slots
 from moe_jax.sharding import Context
 
 
 class KVCache(NamedTuple):
-    """What each of the [batch] `length` tokens so far left: `arrays` of [batch, capacity, ...]."""
+    """What each of the [batch] `length` tokens so far left: `arrays` of [batch, capacity, ...].
+
+    Those that are `Slots` are updated in place, even inside the scan over layers.
+    """
 
     length: Int[Array, " batch"]
-    arrays: tuple[Array, ...]
+    arrays: tuple[Any, ...]
 
     @classmethod
     def empty(cls, batch: int, capacity: int, dtype: DTypeLike, *shapes: Any) -> "KVCache":
         """An array for each of the `shapes` that one token has."""
-        arrays = tuple(jnp.zeros((batch, capacity, *shape), dtype) for shape in shapes)
+        arrays = tuple(Slots.of(jnp.zeros((batch, capacity, *x), dtype)) for x in shapes)
         return cls(jnp.zeros(batch, jnp.int32), arrays)
 
 
@@ -32,23 +36,29 @@ def keys_so_far(
 
     Returns those, the `Span` of them that each query may see, and the next cache.
     """
+    found, span, cache = keys_in_place(ctx, cache, *new)
+    return tuple(x[...] for x in found), span, cache
+
+
+def keys_in_place(
+    ctx: Context, cache: KVCache | None, *new: Float[Array, "batch own *rest"]
+) -> tuple[tuple[Any, ...], Span, KVCache | None]:
+    """`keys_so_far`, with a cache's `Slots` in place of copies. `dense_attention` takes those."""
     if cache is None:
         return tuple(map(ctx.layout.shards.gather, new)), causal_span(ctx), None
     documents, capacity = ctx.documents, cache.arrays[0].shape[1]
     length = cache.length + documents.real.sum(1, dtype=jnp.int32)
     slots = jnp.where(documents.real, documents.position.clip(max=capacity - 1), capacity)
 
-    def write(array: Array, own: Array) -> Array:
-        overruns = jnp.expand_dims(length > capacity, range(1, own.ndim))
-        own = jnp.where(overruns, jnp.nan, own).astype(array.dtype)
-        return array.at[jnp.arange(len(own))[:, None], slots].set(own, mode="drop")
+    def write(array: Any, own: Array) -> Any:
+        own = jnp.where(jnp.expand_dims(length > capacity, range(1, own.ndim)), jnp.nan, own)
+        if isinstance(array, Slots):
+            return array.written(slots, own)
+        return Slots(array, array.dtype).written(slots, own).stored
 
     arrays = tuple(map(write, cache.arrays, new))
-    return (
-        arrays,
-        jax.tree.map(lambda a: a.clip(max=capacity), causal_span(ctx)),
-        KVCache(length, arrays),
-    )
+    span = jax.tree.map(lambda a: a.clip(max=capacity), causal_span(ctx))
+    return arrays, span, KVCache(length, arrays)
 
 
 def causal_span(ctx: Context) -> Span:
