@@ -121,6 +121,7 @@ def test_one_query_by_hand(implementation):
     [
         ("xla", 2, True, 40),
         ("xla", 2, False, 9),
+        ("xla", 2, False, 150),
         ("reference", 1, False, 9),
         pytest.param("tpu", 1, False, 40, marks=pytest.mark.slow),
     ],

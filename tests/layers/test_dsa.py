@@ -69,7 +69,7 @@ def call(layer, x, segment_ids=None):
 
 
 @pytest.mark.parametrize(
-    ("config", "length"), [(PLAIN, 4), (POOLED, 13), (PLAIN, 27)], ids=["all", "mask", "gather"]
+    ("config", "length"), [(PLAIN, 4), (POOLED, 13), (PLAIN, 99)], ids=["all", "mask", "gather"]
 )
 def test_each_form_equals_the_formula_with_the_indexers_loss(config, length, monkeypatch):
     monkeypatch.setattr("moe_jax.kernels.support.MASKED_BLOCK", 4)

@@ -17,6 +17,7 @@ from moe_jax.kernels.attention.checks import check_heads, logit_scale
 from moe_jax.kernels.choice import run_chosen
 from moe_jax.kernels.chunks import MASKED, Masked, Span
 from moe_jax.kernels.common import Implementation, Kernel, pad_axis
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.sparse_attention import reference, xla
 from moe_jax.kernels.sparse_attention.operands import Operands, attend
 from moe_jax.kernels.support import MASK_UP_TO, as_support, dense_mask, without_repeats
@@ -38,7 +39,8 @@ def sparse_attention(
     """Top-k attention: each query attends only to the keys that `indices` names for it.
 
     Time and memory follow `seq * k`, in the backward pass too: the selected keys are gathered,
-    or, where they are more than a sixth of all, the others are masked.
+    or, where they are more than a sixth of all, the others are masked. With under 16 heads, a
+    CPU masks up to five times as many.
 
     Args:
         queries: [batch, seq, heads, d].
@@ -87,7 +89,9 @@ def _attend_by_key_head(
         return jnp.zeros_like(queries, shape=(*queries.shape[:3], width))
     indices = indices.astype(jnp.int32)
     has_one_mask = values is not None and indices.ndim == 3
-    if has_one_mask and masks_keys(keys.shape[1], indices.shape[2], implementation):
+    if has_one_mask and masks_keys(
+        keys.shape[1], indices.shape[2], queries.shape[2], implementation
+    ):
         return _attend_with_mask(queries, keys, values, indices, sink, scale)
     if values is not None:  # One gather then brings a key and its value.
         keys = jnp.concatenate([keys.astype(queries.dtype), values.astype(queries.dtype)], axis=3)
@@ -111,10 +115,14 @@ def _attend_by_key_head(
     return rearrange(lax.map(attend_group, groups), "g b s r d -> b s (g r) d")
 
 
-def masks_keys(num_keys: int, top_k: int, implementation: Implementation | Kernel | None) -> bool:
+def masks_keys(
+    num_keys: int, top_k: int, heads: int, implementation: Implementation | Kernel | None
+) -> bool:
     """Whether so many of the keys are selected that masked FlashAttention beats the gather."""
     is_xla = implementation in (None, "xla") and not is_batch_invariant()
-    return is_xla and num_keys <= MASK_UP_TO * top_k
+    # A CPU's gather takes as long for a few heads as for 16, and the mask's time follows them.
+    fewer = 16 / min(max(heads, 3), 16) if device_class() == "cpu" else 1
+    return is_xla and num_keys <= MASK_UP_TO * fewer * top_k
 
 
 def _attend_with_mask(

@@ -176,7 +176,9 @@ class SparseLatentAttention(LatentAttention):
             unique_indices=True,
             implementation=self.implementation,
         )
-        if may_expand and masks_keys(num_keys, indexer.top_k, self.implementation):
+        if may_expand and masks_keys(
+            num_keys, indexer.top_k, queries.shape[2], self.implementation
+        ):
             return attend(queries, *self._expand(latents))
         return self._values_of(attend(self._absorb(queries), latents, None))
 
