@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from moe_jax.kernels.autodiff import with_backward_pass
@@ -19,9 +18,11 @@ from moe_jax.kernels.grouped_matmul.schedule import (
     inference_heights,
     make_schedule,
     over_experts,
+    over_tiles,
     tile_heights,
+    update_rows,
 )
-from moe_jax.kernels.in_place import as_bits, take_slice, unhoisted
+from moe_jax.kernels.in_place import as_bits, take_slice
 from moe_jax.kernels.matmuls import einsum, outer_product, project
 from moe_jax.kernels.matvec import matvec, suits_matvec
 from moe_jax.kernels.quantized import dequantized, is_quantized
@@ -86,28 +87,21 @@ def _forward(
     heights = tile_heights(max_rows, shape) if save else inference_heights(max_rows, len(x), shape)
     schedule = tag(make_schedule(experts, shape[-3], max_rows, heights), "routing")
 
-    def run_expert(visit: Visit, carry: Any) -> Any:
-        own = jax.tree.map(lambda stack: stack[visit.expert], extras)
-
-        def run_tile(tile: Tile, carry: Any) -> Any:
-            y, saved = carry
-            rows, weight = Rows(tile.gather(x, k)), tile.gather(weights.ravel())
-            # Sliced for each tile, since `matvec` reads the stack only if no loop lies between.
-            expert = unhoisted(visit.expert, tile.start)
-            matmuls = _OneTile(take_slice(matrices, *layer, expert), weight, x.dtype)
-            outputs, projections = passes.forward(matmuls, rows, weight, own, activation, save)
-            # A last tile spills onto the next visit's rows, which that visit then writes.
-            saved = [
-                lax.dynamic_update_slice_in_dim(table, as_bits(new, x.dtype), tile.start, 0)
-                for table, new in zip(saved, projections, strict=True)
-            ]
-            return tile.scatter_add(y, outputs, k), saved
-
-        return visit.over_tiles(run_tile, carry)
+    def run_tile(expert: Array, tile: Tile, carry: Any) -> Any:
+        y, saved = carry
+        rows, weight = Rows(tile.gather(x, k)), tile.gather(weights.ravel())
+        matmuls = _OneTile(take_slice(matrices, *layer, expert), weight, x.dtype)
+        own = take_slice(extras, expert)
+        outputs, projections = passes.forward(matmuls, rows, weight, own, activation, save)
+        saved = [
+            tile.store(old, as_bits(new, x.dtype))
+            for old, new in zip(saved, projections, strict=True)
+        ]
+        return tile.scatter_add(y, outputs, k), saved
 
     blank = as_bits(jnp.zeros((len(schedule.assignments), shape[-1])), x.dtype)
     start = jnp.zeros_like(x, jnp.float32), [blank] * len(matrices.first_layer) * save
-    y, saved = over_experts(schedule, heights, run_expert, start)
+    y, saved = over_tiles(schedule, heights, run_tile, start)
     residuals = x, weights, matrices, extras, layer, schedule, tag(saved, "expert_projections")
     return y.astype(x.dtype), residuals
 
@@ -120,17 +114,14 @@ def _backward(activation: Activation, max_rows: int, residuals: Any, dy: Array) 
     def run_expert(visit: Visit, carry: Any) -> Any:
         own_matrices = dequantized(take_slice(matrices, *layer, visit.expert))
         own_matrices = jax.tree.map(lambda matrix: matrix.astype(x.dtype), own_matrices)
-        own = jax.tree.map(lambda stack: stack[visit.expert].astype(jnp.float32), extras)
+        own = jax.tree.map(lambda x: x.astype(jnp.float32), take_slice(extras, visit.expert))
 
         def run_tile(tile: Tile, carry: Any) -> Any:
             dx, dweights, dexpert = carry
             rows, drows = Rows(tile.gather(x, k)), Rows(tile.gather(dy, k))
             weight = tile.gather(weights.ravel())
             matmuls = _OneTile(own_matrices, weight, x.dtype)
-            # A gather, because XLA fuses a dynamic slice into its users and then runs them scalar.
-            where = tile.start + jnp.arange(visit.height)
-            kept = (tile.zero_invalid(t.at[where].get(mode="promise_in_bounds")) for t in saved)
-            projections = [bits.view(x.dtype).astype(jnp.float32) for bits in kept]
+            projections = [tile.load(table).view(x.dtype).astype(jnp.float32) for table in saved]
             found = passes.backward(matmuls, rows, weight, own, activation, projections, drows)
             return (
                 tile.scatter_add(dx, found.x, k),
@@ -141,7 +132,7 @@ def _backward(activation: Activation, max_rows: int, residuals: Any, dy: Array) 
             )
 
         def store(stack: Array, one: Array, like: Array) -> Array:
-            return lax.dynamic_update_index_in_dim(stack, as_bits(one, like.dtype), visit.expert, 0)
+            return update_rows(stack, as_bits(one, like.dtype)[None], visit.expert)
 
         dx, dweights, dstacks = carry
         trained = None if is_frozen else own_matrices, own
@@ -173,7 +164,7 @@ def _one_token(
     """All of its experts at once, which needs no sort and wakes the threads less often."""
 
     def run_expert(expert: Array, weight: Array) -> Array:
-        own = jax.tree.map(lambda stack: stack[expert], extras)
+        own = take_slice(extras, expert)
         matmuls = _OneTile(take_slice(matrices, *layer, expert), weight, x.dtype)
         return passes.forward(matmuls, Rows(x), weight, own, activation, save=False)[0]
 

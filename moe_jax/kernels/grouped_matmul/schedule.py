@@ -8,7 +8,7 @@ Only an expert that overflows them all loops over tiles and adds up their gradie
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -27,6 +27,8 @@ Carry = TypeVar("Carry")
 
 HEIGHTS_PER_MEAN_LOAD = (0.25, 0.5, 0.75, 1, 1.25, 1.5, 2)
 LARGEST_MEAN_LOAD = 512  # Taller tiles leave the cache and gain nothing.
+IN_BOUNDS: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+"""Checks of an index would be half of these loops' instructions, and of their compile time."""
 
 
 class Schedule(NamedTuple):
@@ -46,19 +48,35 @@ class Tile(NamedTuple):
 
     def gather(self, source: Array, k: int = 1) -> Array:
         """Each row of `source` has `k` assignments."""
-        bits = as_bits(source, source.dtype).at[self.assignments // k]
-        return self.zero_invalid(bits.get(mode="promise_in_bounds")).view(source.dtype)
+        bits = as_bits(source, source.dtype).at[lax.div(self.assignments, jnp.int32(k))]
+        return self.zero_invalid(bits.get(**IN_BOUNDS)).view(source.dtype)
 
     def zero_invalid(self, rows: Array) -> Array:
         # Those rows are other experts' tokens: a NaN there would survive a weight of zero.
         return jnp.where(self.valid.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
 
     def scatter_add(self, target: Array, rows: Array, k: int = 1) -> Array:
-        return target.at[self.targets(target, k)].add(rows, mode="drop")
+        return target.at[self.targets(target, k)].add(
+            rows, mode="drop", wrap_negative_indices=False
+        )
+
+    def store(self, table: Array, rows: Array) -> Array:
+        """In sorted order. A last tile spills onto rows that the next visit then writes."""
+        return update_rows(table, rows, self.start)
+
+    def load(self, table: Array) -> Array:
+        # A gather, because XLA fuses a dynamic slice into its users and then runs them scalar.
+        return self.zero_invalid(
+            table.at[self.start + jnp.arange(len(self.valid))].get(**IN_BOUNDS)
+        )
 
     def targets(self, target: Array, k: int = 1) -> Int[Array, " height"]:
         """Past the end for an invalid row."""
-        return jnp.where(self.valid, self.assignments // k, len(target))
+        return lax.select(
+            self.valid,
+            lax.div(self.assignments, jnp.int32(k)),
+            jnp.full_like(self.assignments, len(target)),
+        )
 
 
 class Visit(NamedTuple):
@@ -71,16 +89,23 @@ class Visit(NamedTuple):
     one_tile: bool
     assignments: Int[Array, " rows"]
 
-    def over_tiles(self, body: Callable[[Tile, Carry], Carry], carry: Carry) -> Carry:
-        def step(index: Array, carry: Carry) -> Carry:
-            done = index * self.height
-            start = self.start + done
-            assignments = lax.dynamic_slice_in_dim(self.assignments, start, self.height)
-            return body(Tile(start, assignments, jnp.arange(self.height) < self.size - done), carry)
+    def tile(self, done: Array) -> Tile:
+        """The one after so many rows."""
+        start = self.start + done
+        own = lax.dynamic_slice_in_dim(
+            self.assignments, start, self.height, allow_negative_indices=False
+        )
+        return Tile(start, own, jnp.arange(self.height) < self.size - done)
 
+    def over_tiles(self, body: Callable[[Tile, Carry], Carry], carry: Carry) -> Carry:
         if self.one_tile:
-            return step(jnp.int32(0), carry)
-        return lax.fori_loop(0, -(-self.size // self.height), step, carry)
+            return body(self.tile(jnp.int32(0)), carry)
+        count = lax.div(self.size + self.height - 1, jnp.int32(self.height))
+        return lax.fori_loop(0, count, lambda i, x: body(self.tile(i * self.height), x), carry)
+
+
+def update_rows(table: Array, rows: Array, start: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(table, rows, start, 0, allow_negative_indices=False)
 
 
 def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -136,8 +161,18 @@ def schedule_sorted(sizes: Int[Array, " groups"], rows: int, heights: tuple[int,
 def _order_by_height(sizes: Array, heights: tuple[int, ...]) -> tuple[Array, Array]:
     too_short = jnp.sum(sizes[:, None] > jnp.array(heights[:-1], jnp.int32), axis=1)
     height_index = jnp.where(sizes > 0, too_short, len(heights)).astype(jnp.int32)
-    first_visit = jnp.pad(jnp.cumsum(group_sizes(height_index, len(heights))), (1, 0))
+    first_visit = jnp.sum(height_index[:, None] < jnp.arange(len(heights) + 1), 0, jnp.int32)
     return stable_order(height_index, len(heights)), first_visit
+
+
+def _visit(schedule: Schedule, heights: tuple[int, ...], which: int, i: Array) -> Visit:
+    expert, start, size = (
+        lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False)
+        for x in (schedule.experts, schedule.starts, schedule.sizes)
+    )
+    return Visit(
+        expert, start, size, heights[which], which < len(heights) - 1, schedule.assignments
+    )
 
 
 def over_experts(
@@ -151,12 +186,36 @@ def over_experts(
     One loop per height: with a `switch` in a single loop, XLA copies the carry.
     """
 
-    def step(height: int, one_tile: bool, i: Array, carry: Carry) -> Carry:
-        rows = schedule.starts[i], schedule.sizes[i], height, one_tile, schedule.assignments
-        return body(Visit(schedule.experts[i], *rows), carry)
+    def step(which: int, i: Array, carry: Carry) -> Carry:
+        return body(_visit(schedule, heights, which, i), carry)
 
     carry = vary_like(carry, schedule)
-    for i, height in enumerate(heights):
-        first, stop = schedule.first_visit[i], schedule.first_visit[i + 1]
-        carry = lax.fori_loop(first, stop, partial(step, height, i < len(heights) - 1), carry)
+    for which in range(len(heights)):
+        first, stop = schedule.first_visit[which], schedule.first_visit[which + 1]
+        carry = lax.fori_loop(first, stop, partial(step, which), carry)
     return forward_mode_only(carry)
+
+
+def over_tiles(
+    schedule: Schedule,
+    heights: tuple[int, ...],
+    body: Callable[[Array, Tile, Carry], Carry],
+    carry: Carry,
+) -> Carry:
+    """Folds `body(expert, tile, carry)` over all tiles.
+
+    No loop is nested, so XLA drops what nothing reads, such as the outputs in a recomputation.
+    """
+
+    def step(which: int, state: Any) -> Any:
+        i, done, carry = state
+        visit = _visit(schedule, heights, which, i)
+        carry, done = body(visit.expert, visit.tile(done), carry), done + visit.height
+        is_last = done >= visit.size
+        return i + is_last, jnp.where(is_last, 0, done), carry
+
+    state = vary_like((jnp.int32(0), jnp.int32(0), carry), schedule)
+    for which in range(len(heights)):
+        goes_on = partial(lambda stop, state: state[0] < stop, schedule.first_visit[which + 1])
+        state = lax.while_loop(goes_on, partial(step, which), state)
+    return forward_mode_only(state[2])

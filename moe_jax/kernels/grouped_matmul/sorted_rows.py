@@ -18,6 +18,7 @@ from moe_jax.kernels.grouped_matmul.schedule import (
     Tile,
     Visit,
     over_experts,
+    over_tiles,
     schedule_sorted,
     tile_heights,
 )
@@ -69,19 +70,15 @@ def outer(
 def _matmul_in_a_loop(transpose: bool, rows: Array, matrices: Array, sizes: Array) -> Array:
     spec, width = ("ra,ba->rb", 1) if transpose else ("ra,ab->rb", 2)
 
-    def run_group(visit: Visit, y: Array) -> Array:
-        matrix = take_slice(matrices, visit.expert).astype(rows.dtype)
-
-        def run_tile(tile: Tile, y: Array) -> Array:
-            results = as_bits(einsum(spec, tile.gather(rows), matrix), rows.dtype)
-            return y.at[tile.targets(y)].set(results, mode="drop")
-
-        return visit.over_tiles(run_tile, y)
+    def run_tile(group: Array, tile: Tile, y: Array) -> Array:
+        matrix = take_slice(matrices, group).astype(rows.dtype)
+        results = as_bits(einsum(spec, tile.gather(rows), matrix), rows.dtype)
+        return y.at[tile.targets(y)].set(results, mode="drop", wrap_negative_indices=False)
 
     heights = tile_heights(len(rows), matrices.shape)
     y = as_bits(jnp.zeros((len(rows), matrices.shape[width])), rows.dtype)
     schedule = schedule_sorted(sizes, len(rows), heights)
-    return over_experts(schedule, heights, run_group, y).view(rows.dtype)
+    return over_tiles(schedule, heights, run_tile, y).view(rows.dtype)
 
 
 def _outer_in_a_loop(dtype: Any, left: Array, right: Array, sizes: Array) -> Array:
