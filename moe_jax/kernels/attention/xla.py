@@ -116,7 +116,7 @@ def attend_invariantly(
 
 
 def block_size(length: int) -> int:
-    return even_chunk(length, 128 if length <= 1024 else 512)
+    return even_chunk(length, 128 if length <= 512 else 256 if length <= 1024 else 512)
 
 
 def no_keys_yet(queries: Array, values: Array | Slots, sink: Array | None) -> RunningSoftmax:
