@@ -1,6 +1,6 @@
-"""A real checkpoint beside transformers: decoding, a LoRA step and a full gradient.
+"""A real checkpoint beside transformers: a LoRA step and a full gradient.
 
-    python -m benchmarks.pretrained [--model ID] [--dtype float32] [--tasks decode lora full]
+    python -m benchmarks.pretrained [--model ID] [--dtype float32] [--tasks lora full]
         [--quantize int4]
 
 Each measurement has a process of its own, so that its peak memory, loading included, is its own.
@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.timing import describe_machine, in_new_process, median_seconds
 from moe_jax.data.tokenizing.tokenizer import load_tokenizer
 
-PROMPT, NEW_TOKENS, SHAPE, RANK = 32, 64, (2, 256), 8
+SHAPE, RANK = (2, 256), 8
 
 
 def ours(task, source, dtype, tokens, quantize=None):
@@ -30,10 +30,6 @@ def ours(task, source, dtype, tokens, quantize=None):
     from moe_jax.train.step import initial_state, make_step
 
     model = mj.load_pretrained(source, dtype=dtype, quantize=quantize, remat=False)
-    if task == "decode":
-        return lambda: mj.generate(
-            model, tokens[:1, :PROMPT], max_new_tokens=NEW_TOKENS
-        ).tokens.tolist()
     if task == "full":
         gradient = jax.jit(nnx.grad(lambda model: mj.lm_loss(model, tokens)[0]))
         return lambda: jax.block_until_ready(gradient(model))
@@ -41,7 +37,7 @@ def ours(task, source, dtype, tokens, quantize=None):
     lora = mj.LoRAConfig(RANK)
     mj.add_lora(model, lora, rngs=nnx.Rngs(0))
     config = TrainConfig(
-        steps=9, batch_size=SHAPE[0], seq_len=SHAPE[1], learning_rate=1e-4, lora=lora
+        steps=9, batch_size=SHAPE[0], seq_len=SHAPE[1], learning_rate=1e-4, lora=lora, dtype=dtype
     )
     state, step = initial_state(model, config), make_step(config)
 
@@ -62,9 +58,6 @@ def theirs(task, source, dtype, tokens):
         AutoModelForCausalLM.from_pretrained(source, dtype=dtype),
         torch.tensor(tokens).long(),
     )
-    if task == "decode":
-        prompt, options = ids[:1, :PROMPT], {"eos_token_id": None, "max_new_tokens": NEW_TOKENS}
-        return lambda: model.generate(prompt, attention_mask=prompt * 0 + 1, **options)
     if task == "lora":
         lora = peft.LoraConfig(
             r=RANK,
@@ -94,7 +87,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--tasks", nargs="+", default=["decode", "lora", "full"])
+    parser.add_argument("--tasks", nargs="+", choices=["lora", "full"], default=["lora", "full"])
     parser.add_argument("--quantize", choices=["int8", "int4"], help="Then only ours is measured.")
     args = parser.parse_args()
     print(in_new_process(describe_machine))

@@ -51,6 +51,14 @@ def cpu_matmul_transposes() -> bool:
     return jax.__version_info__ >= (0, 12)
 
 
+def options_for_a_step(dtype: str) -> dict[str, str]:
+    """On a CPU, jax 0.10 would keep a float32 copy of each bfloat16 stack that a scan slices."""
+    widens = dtype == "bfloat16" and jax.__version_info__ < (0, 12)
+    if widens and jax.default_backend() == "cpu":
+        return {"xla_disable_hlo_passes": "while-loop-invariant-code-motion"}
+    return {}
+
+
 def is_pallas_interpreted() -> bool:
     return bool(config.pallas_tpu_interpret_mode_context_manager.value)
 

@@ -83,7 +83,9 @@ def training(draw, lora):
         )
         theirs.float()  # Both keep trained weights in float32.
     their_step = adamw_step(theirs)
-    train = TrainConfig(steps=99, batch_size=1, seq_len=length, learning_rate=1e-8, lora=lora)
+    train = TrainConfig(
+        steps=99, batch_size=1, seq_len=length, learning_rate=1e-8, lora=lora, dtype=draw.dtype
+    )
     step = make_step(train)
 
     def trial(scale):

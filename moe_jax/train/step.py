@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
+from moe_jax._compat import options_for_a_step
 from moe_jax.data.packing.corpus import Batch
 from moe_jax.layers.router import ExpertBias
 from moe_jax.models.config import ModelConfig
@@ -50,7 +51,7 @@ def make_step(config: TrainConfig) -> jax.stages.Wrapped:
     """
     optimizer_with = partial(make_optimizer, config)
 
-    @partial(jax.jit, donate_argnums=0)
+    @partial(jax.jit, donate_argnums=0, compiler_options=options_for_a_step(config.dtype))
     def step(
         state: TrainState,
         batch: Batch,
