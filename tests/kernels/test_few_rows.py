@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moe_jax as mj
+from moe_jax.kernels.grouped_matmul import api
 from moe_jax.kernels.in_place import Slots
 from moe_jax.kernels.matmuls import project, project_transposed
 from moe_jax.kernels.matvec import matvec, suits_matvec
@@ -59,6 +60,19 @@ def test_experts_with_a_few_rows_each(loads, bits):
         x, experts, weights, jax.tree.map(in_a_stack, matrices), extras, layer=1
     )
     assert_close(actual, reference(x, experts, weights, dequantized(matrices), extras))
+
+
+def test_an_accelerator_takes_only_the_chosen_experts_from_a_stack(monkeypatch):
+    monkeypatch.setattr(api, "device_class", lambda: "gpu")
+    monkeypatch.setattr(
+        api, "run_chosen", lambda _, __, run, *operands, on_cpu: run(None, *operands)
+    )
+    experts, (x, weights, matrices) = np.array([[39, -1, 7], [7, 40, 0]]), problem(2, 3, 40, 64, 64)
+    stacks = jax.tree.map(lambda m: jnp.stack([m * 0, m]), matrices)
+    extras = mj.ExpertExtras(bias=mj.ExpertMatrices(*normal(5, 3, 40, 64)))
+    apply = partial(mj.apply_experts, x, experts, weights, extras=extras, layer=1)
+    assert_close(apply(stacks), reference(x, experts, weights, matrices, extras))
+    assert temporaries(apply, stacks) < matrices.up.nbytes
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

@@ -117,8 +117,8 @@ def apply_experts(
     run in `x.dtype` and accumulate in float32; the matrices may be stored in another dtype.
     An `implementation` asked for by name runs or raises; None picks one for the device.
 
-    With `layer`, the matrices are a stack of layers, and get no gradient. A CPU then reads only
-    the chosen experts, where slicing the layer would copy them all.
+    With `layer`, the matrices are a stack of layers, and get no gradient. For a few tokens only
+    the chosen experts are then read, where slicing the layer would copy them all.
     """
     options: Any = {"activation": activation, "implementation": implementation, "layer": layer}
     return apply_within(experts.size, x, experts, weights, matrices, extras, **options)
@@ -152,6 +152,9 @@ def apply_within(
     _check_extras(matrices, extras)
     if not experts.size:
         return jnp.zeros_like(x)
+    is_few = layer is not None and experts.size < len(matrices.up)
+    if is_few and device_class() != "cpu" and not is_batch_invariant():
+        experts, matrices, extras = _only_the_chosen(experts, stacks, extras, layer)
     operands = vary_together(
         (x, experts.astype(jnp.int32), weights.astype(jnp.float32), matrices, extras)
     )
@@ -187,6 +190,17 @@ def apply_within(
     if is_batch_invariant():  # That loop fixes the order of every sum.
         return on_cpu(*operands)
     return run_chosen("experts", implementation, in_groups, *operands, on_cpu=on_cpu)
+
+
+def _only_the_chosen(experts: Array, stacks: Any, extras: Any, layer: Any) -> tuple[Any, ...]:
+    """An expert for each assignment. A kernel's operand is a copy, and would be the whole layer."""
+    exists = (experts >= 0) & (experts < stacks.up.shape[1])
+    ids = jnp.where(exists, experts, 0).ravel()
+    return (
+        jnp.where(exists, jnp.arange(experts.size).reshape(experts.shape), -1),
+        jax.tree.map(lambda stack: stack[layer, ids], stacks),
+        jax.tree.map(lambda extra: extra[ids], extras),
+    )
 
 
 def _in_fp8(
