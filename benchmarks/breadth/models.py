@@ -112,7 +112,7 @@ CASES = {
         for task, lead in ((prefill, 0), (decoding, 4))
         for i, kind in enumerate(ATTENTIONS)
     },
-    "model/decoding/batch": Case(partial(decoding, kind="gqa", batch=(6, 24))),
+    "model/decoding/batch": Case(partial(decoding, kind="gqa", batch=(6, 24)), turn=(0, 2)),
     "model/training": Case(partial(training, lora=None), turn=(1, 2)),
     "model/lora": Case(partial(training, lora=True), "peft"),
 }
