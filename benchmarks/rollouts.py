@@ -28,7 +28,7 @@ CONFIG = mj.ModelConfig(
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch-size", type=int, help="By default, generate chooses.")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     model, random = mj.Decoder(CONFIG, rngs=nnx.Rngs(0)), np.random.default_rng(arguments.seed)

@@ -17,8 +17,9 @@ from jaxtyping import Array, Float
 from moe_jax.errors import require, require_choice, require_integers, require_numbers
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.attention import dense_attention
+from moe_jax.kernels.in_place import Slots
 from moe_jax.kernels.matmuls import project_groups
-from moe_jax.layers.attention.kv_cache import KVCache, causal_pattern, causal_span, keys_so_far
+from moe_jax.layers.attention.kv_cache import KVCache, causal_pattern, causal_span, keys_in_place
 from moe_jax.layers.layer import Init, Layer, LayerConfig, model_split
 from moe_jax.layers.linear import Linear, RMSNorm
 from moe_jax.layers.rope import Rope
@@ -116,7 +117,7 @@ class LatentAttention(Layer):
         layout, gathered = ctx.layout, ctx.gathered
         latent = layout.gather_tokens(self._query_latent(x))
         queries = self._queries(latent, gathered.documents.position)
-        (latents,), _, cache = keys_so_far(ctx, cache, self._latents(x, ctx.documents.position))
+        (latents,), _, cache = keys_in_place(ctx, cache, self._latents(x, ctx.documents.position))
         heads = self._attend_to_all(queries, latents, ctx, cache)
         return self.output.reduce(lax.collapse(heads, 2), layout), None, cache
 
@@ -133,7 +134,7 @@ class LatentAttention(Layer):
         return jnp.concatenate([keys, turned], -1), values
 
     def _attend_to_all(
-        self, queries: Array, latents: Array, ctx: Context, cache: Any, sink: Array | None = None
+        self, queries: Array, latents: Any, ctx: Context, cache: Any, sink: Array | None = None
     ) -> Array:
         attend: Any = partial(
             dense_attention,
@@ -145,9 +146,12 @@ class LatentAttention(Layer):
         # The two forms round differently, so batch invariance takes the one of decoding.
         if cache is None and not is_batch_invariant():
             return attend(queries, *self._expand(latents), causal=causal_pattern(ctx, cache))
-        keys = latents[:, :, None]
-        mixed = attend(self._absorb(queries), keys, keys[..., : self.config.kv_rank])
-        return self._values_of(mixed)
+        keys: Any
+        if isinstance(latents, Slots) and not is_batch_invariant():  # A slice would copy the cache.
+            values = keys = dataclasses.replace(latents, stored=latents.stored[..., None, :])
+        else:
+            values = (keys := latents[:, :, None])[..., : self.config.kv_rank]
+        return self._values_of(attend(self._absorb(queries), keys, values))
 
     def _absorb(self, queries: Array) -> Array:
         """Queries for the latents themselves: the keys' up-projection moves onto them."""
