@@ -26,20 +26,23 @@ def as_bits(x: Array, dtype: jnp.dtype) -> Array:
 
 
 def unhoisted(tree: Tree, changing: Any) -> Tree:
-    """Keeps the work on `tree` inside the loop in which `changing` changes."""
-    return lax.optimization_barrier((tree, changing))[0] if device_class() == "cpu" else tree
+    """Keeps the widening of `tree` inside the loop in which `changing` changes."""
+    if device_class() != "cpu" or all(x.dtype != jnp.bfloat16 for x in jax.tree.leaves(tree)):
+        return tree
+    return lax.optimization_barrier((tree, lax.stop_gradient(changing)))[0]
 
 
 def take_slice(stacks: Tree, *index: Int[Array, ""]) -> Tree:
     """Each `stack[layer]` or `stack[layer, expert]`, in a form that a CPU fuses into its reader."""
-    stacks, index = unhoisted((stacks, index), ())
 
     def take(stack: Array) -> Array:
         # With two indices, jax 0.12 loads element by element.
         flat = functools.reduce(lambda i, j: i * stack.shape[1] + j, index)
-        bits = lax.collapse(as_bits(stack, stack.dtype), 0, len(index))
+        is_narrow = stack.dtype == jnp.bfloat16
+        bits = as_bits(unhoisted(stack, flat), stack.dtype) if is_narrow else stack
+        bits = lax.collapse(bits, 0, len(index))
         own = lax.dynamic_index_in_dim(bits, flat, keepdims=False, allow_negative_indices=False)
-        return own if own.dtype == stack.dtype else own.view(stack.dtype)
+        return own.view(stack.dtype) if is_narrow else own
 
     return jax.tree.map(take, stacks)
 

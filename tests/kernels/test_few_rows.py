@@ -54,11 +54,10 @@ def test_experts_with_a_few_rows_each(loads, bits):
     extras = mj.ExpertExtras(bias=mj.ExpertMatrices(*normal(5, 3, 6, 256)))
 
     def in_a_stack(x):
-        return jnp.stack([x * 0, x.at[0].set(jnp.nan) if x.dtype.kind != "u" else x])
+        return jnp.stack([x * 0, jnp.asarray(x).at[0].set(jnp.nan) if x.dtype.kind != "u" else x])
 
-    actual = mj.apply_experts(
-        x, experts, weights, jax.tree.map(in_a_stack, matrices), extras, layer=1
-    )
+    stacks = jax.tree.map(in_a_stack, (matrices, extras))
+    actual = mj.apply_experts(x, experts, weights, *stacks, layer=1)
     assert_close(actual, reference(x, experts, weights, dequantized(matrices), extras))
 
 
@@ -68,11 +67,11 @@ def test_an_accelerator_takes_only_the_chosen_experts_from_a_stack(monkeypatch):
         api, "run_chosen", lambda _, __, run, *operands, on_cpu: run(None, *operands)
     )
     experts, (x, weights, matrices) = np.array([[39, -1, 7], [7, 40, 0]]), problem(2, 3, 40, 64, 64)
-    stacks = jax.tree.map(lambda m: jnp.stack([m * 0, m]), matrices)
     extras = mj.ExpertExtras(bias=mj.ExpertMatrices(*normal(5, 3, 40, 64)))
-    apply = partial(mj.apply_experts, x, experts, weights, extras=extras, layer=1)
-    assert_close(apply(stacks), reference(x, experts, weights, matrices, extras))
-    assert temporaries(apply, stacks) < matrices.up.nbytes
+    stacks = jax.tree.map(lambda m: jnp.stack([m * 0, m]), (matrices, extras))
+    apply = partial(mj.apply_experts, x, experts, weights, layer=-1)
+    assert_close(apply(*stacks), reference(x, experts, weights, matrices, extras))
+    assert temporaries(apply, *stacks) < matrices.up.nbytes
 
 
 @pytest.mark.parametrize("tokens", [1, 3])

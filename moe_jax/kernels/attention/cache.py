@@ -31,13 +31,14 @@ def attend(
 
         def add_block(start: Array, softmax: RunningSoftmax) -> RunningSoftmax:
             first, mask = _within(capacity, span, start, block)
-            k, v = (x.block(first, block, row).reshape(block, -1) for x in (keys, values))
+            k, v = (x.block(first, block, row).astype(wide.dtype) for x in (keys, values))
+            k, v = k.reshape(block, -1), v.reshape(block, -1)
 
             def mix(weights: Array) -> Array:
                 mixed = einsum("hk,kc->hc", weights.astype(v.dtype), v)
                 return mixed.reshape(heads, groups, -1).sum(1, where=is_own)
 
-            logits = einsum("hc,kc->hk", wide, k.astype(wide.dtype)) * scale
+            logits = einsum("hc,kc->hk", wide, k) * scale
             return softmax.add(jnp.where(mask[0], logits, MASKED), mix)
 
         start = RunningSoftmax(

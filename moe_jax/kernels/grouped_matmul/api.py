@@ -117,9 +117,11 @@ def apply_experts(
     run in `x.dtype` and accumulate in float32; the matrices may be stored in another dtype.
     An `implementation` asked for by name runs or raises; None picks one for the device.
 
-    With `layer`, the matrices are a stack of layers, and get no gradient. For a few tokens only
-    the chosen experts are then read, where slicing the layer would copy them all.
+    With `layer`, the matrices and extras are stacks of layers, and the matrices get no gradient.
+    A few tokens then read only their experts, where slicing the layer would copy them all.
     """
+    if layer is not None:
+        layer, extras = layer % len(matrices.up), jax.tree.map(lambda stack: stack[layer], extras)
     options: Any = {"activation": activation, "implementation": implementation, "layer": layer}
     return apply_within(experts.size, x, experts, weights, matrices, extras, **options)
 
@@ -139,7 +141,10 @@ def apply_within(
     implementation: Choice,
     layer: Array | None,
 ) -> Array:
-    """`apply_experts` with buffers for `max_rows` assignments. No more ids may name an expert."""
+    """`apply_experts` with buffers for `max_rows` assignments. No more ids may name an expert.
+
+    The extras are one layer's, even where the matrices are a stack.
+    """
     if not all(map(is_quantized, (*matrices.first_layer, matrices.down))):
         matrices = dequantized(matrices)
     stacks = matrices
