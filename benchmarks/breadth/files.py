@@ -16,7 +16,7 @@ from moe_jax.train.run_folder.checkpoints import Checkpoints
 
 def growing_checkpoints(draw):
     """Gives their model and its folder at a scale, which multiplies the experts and vocabulary."""
-    config = draw_config(draw, layers=draw.size("layers", 2, 3), experts=(4, 6), vocab=1000)
+    config = draw_config(draw, layers=draw.size("layers", 3, 4), experts=(4, 6), vocab=1000)
     experts = config.num_experts
 
     def at(scale):

@@ -17,6 +17,9 @@ from benchmarks.breadth.checkpoints import (
 )
 from benchmarks.breadth.functions import unordered
 
+NAMES = "linear_attn", "mamba", "self_attn"
+"""Of a block's attention, in transformers."""
+
 
 def output_of(layer, x):
     return layer(x)[0]
@@ -77,10 +80,6 @@ def attention(draw, kind):
         return Trial(call, peers, work(x.shape[1]), tokens(x))
 
     return trial
-
-
-NAMES = "linear_attn", "mamba", "self_attn"
-"""Of a block's attention, in transformers."""
 
 
 def flops(weights, attentions, length):

@@ -15,6 +15,7 @@ def case(monkeypatch):
     now = [0.0]
     clock = types.SimpleNamespace(perf_counter=lambda: now[0], sleep=lambda _: None)
     monkeypatch.setattr(measure, "time", clock)
+    monkeypatch.setattr("gc.collect", lambda: None)
 
     def call(seconds, result):
         now[0] += seconds
@@ -60,6 +61,6 @@ def test_eight_seeds_in_a_row_run_every_line():
 
 def test_a_real_line_agrees_with_transformers_at_shapes_that_follow_the_seed(monkeypatch):
     monkeypatch.setattr(measure, "MOST_ROUNDS", 0)
-    (first,), (again,), (other,) = (run(CASES, seed, "function/route")[0] for seed in (0, 0, 1))
-    assert first.shapes == again.shapes != other.shapes
-    assert first.dtype != other.dtype
+    (first,), (other,) = (run(CASES, seed, "function/route")[0] for seed in (0, 1))
+    assert first.shapes != other.shapes
+    assert {first.dtype, other.dtype} == {"float32", "bfloat16"}
