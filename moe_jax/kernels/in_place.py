@@ -25,11 +25,14 @@ def as_bits(x: Array, dtype: jnp.dtype) -> Array:
     return not_differentiable(x).view(jnp.uint16) if dtype == jnp.bfloat16 else x
 
 
-def unhoisted(tree: Tree, changing: Any) -> Tree:
-    """Keeps the widening of `tree` inside the loop in which `changing` changes."""
+def unhoisted(tree: Tree, changing: Any) -> tuple[Tree, Any]:
+    """Both as they are. `tree` is then widened only inside the loop in which `changing` changes.
+
+    XLA forgets that unless both results are used.
+    """
     if device_class() != "cpu" or all(x.dtype != jnp.bfloat16 for x in jax.tree.leaves(tree)):
-        return tree
-    return lax.optimization_barrier((tree, lax.stop_gradient(changing)))[0]
+        return tree, changing
+    return lax.optimization_barrier((tree, changing))
 
 
 def take_slice(stacks: Tree, *index: Int[Array, ""]) -> Tree:
@@ -38,9 +41,8 @@ def take_slice(stacks: Tree, *index: Int[Array, ""]) -> Tree:
     def take(stack: Array) -> Array:
         # With two indices, jax 0.12 loads element by element.
         flat = functools.reduce(lambda i, j: i * stack.shape[1] + j, index)
-        is_narrow = stack.dtype == jnp.bfloat16
-        bits = as_bits(unhoisted(stack, flat), stack.dtype) if is_narrow else stack
-        bits = lax.collapse(bits, 0, len(index))
+        is_narrow, (stack, flat) = stack.dtype == jnp.bfloat16, unhoisted(stack, flat)
+        bits = lax.collapse(as_bits(stack, stack.dtype) if is_narrow else stack, 0, len(index))
         own = lax.dynamic_index_in_dim(bits, flat, keepdims=False, allow_negative_indices=False)
         return own.view(stack.dtype) if is_narrow else own
 

@@ -139,7 +139,7 @@ class Stack(nnx.Module):
 
         stats = [LayerStats(None, None)]
         for i, block in enumerate(self.prefix):
-            block = unhoisted(block, state) if is_decoding else block
+            block, state = unhoisted(block, state) if is_decoding else (block, state)
             state, own, caches[i] = self.run(block, state, ctx, caches[i], self.first + i)
             stats.append(stack_stats([own]))
         if period:

@@ -60,10 +60,9 @@ class Vocabulary(NamedTuple):
         ids = self.layout.replace(tensor=()).shards.take(ids)
         axes = self.column_axes
         asked = lax.all_gather(vary(ids, axes), axes, tiled=True) if axes else ids
-        rows = (
-            unhoisted(self.rows, asked)
-            .at[asked - self._first]
-            .get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        table, asked = unhoisted(self.rows, asked)
+        rows = table.at[asked - self._first].get(
+            mode="fill", fill_value=0, wrap_negative_indices=False
         )
         if axes:
             rows = materialized(lax.all_to_all(materialized(rows), axes, 0, 2, tiled=True))
@@ -123,7 +122,7 @@ class Vocabulary(NamedTuple):
         return [x.reshape(-1, rows, *x.shape[1:]) for x in flat]
 
     def _logits(self, hidden: Array) -> Array:
-        logits = project_transposed(hidden, unhoisted(self.rows, hidden)) * self.logit_scale
+        logits = project_transposed(hidden, self.rows) * self.logit_scale
         if self.bias is not None:
             logits += jnp.broadcast_to(self.bias, logits.shape)
         return self.softcap * jnp.tanh(logits / self.softcap) if self.softcap else logits
