@@ -138,7 +138,8 @@ class HyperConnection(_StreamGates):
         self, streams: Streams, norm: RMSNorm | None = None
     ) -> tuple[Float[Array, "batch seq d_model"], Write]:
         """The sublayer's normed input, and a function from its output to the next streams."""
-        h, weights = self._gates(streams := materialized(streams), norm)
+        streams = materialized(streams)
+        h, weights = self._gates(streams, norm)
         return h, Partial(_write if self.config.mixing else _add, *weights, streams)
 
     @jax.jit  # Traced and differentiated once, for all sublayers.

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from moe_jax.cli import app
-from moe_jax.cli.caching import keep_compiled_programs
+from moe_jax.cli.caching import LEAST_SECONDS, keep_compiled_programs
 from moe_jax.cli.console import printable
 
 ALL_HELP = """
@@ -46,7 +46,7 @@ def test_help_imports_nothing_slow():
 def test_the_cache_is_private_and_yields_to_jaxs_settings(chosen, enabled, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     settings = {"jax_compilation_cache_dir": chosen, "jax_enable_compilation_cache": enabled}
-    before = {name: jax.config.values[name] for name in settings}
+    before = {name: jax.config.values[name] for name in (*settings, LEAST_SECONDS)}
     try:
         for name, value in settings.items():
             jax.config.update(name, value)

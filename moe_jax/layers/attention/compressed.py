@@ -205,7 +205,8 @@ class CompressedSparseAttention(Layer):
             order = jnp.argsort(~ctx.sequences.real, axis=1, stable=True)
             x, sequences = _permute((x, ctx.sequences), order)
             ctx = ctx.replace(sequences=sequences)
-        config, layout, own, x = self.config, ctx.layout, ctx.documents, materialized(x)
+        config, layout, own = self.config, ctx.layout, ctx.documents
+        x = materialized(x)
         latent, kv = self.query_down(x), self.kv(x)
         if config.qk_norm:
             latent, kv = self.query_norm(latent), self.kv_norm(kv)

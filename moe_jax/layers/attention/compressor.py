@@ -121,8 +121,7 @@ class Compressor(nnx.Module):
         ratio, (batch, length) = self.config.ratio, position.shape
         if not count:
             return jnp.zeros((batch, 0, self.entry_width))
-        entry = jnp.arange(count)
-        last_token = _last_tokens(ended, count)
+        entry, last_token = jnp.arange(count), _last_tokens(ended, count)
         first_position = materialized(_rows(position, last_token) - (ratio - 1))
 
         history = projected.shape[1] - length
@@ -167,8 +166,8 @@ def _last_tokens(ended: Int[Array, "batch seq"], count: int) -> Int[Array, "batc
     entry = jnp.where(jnp.diff(ended, axis=1, prepend=0) > 0, ended - 1, count)
 
     def place(entry: Array) -> Array:
-        last = jnp.zeros(count, jnp.int32).at[entry]
-        return last.set(jnp.arange(len(entry)), mode="drop", wrap_negative_indices=False)
+        last, tokens = jnp.zeros(count, jnp.int32), jnp.arange(len(entry), dtype=jnp.int32)
+        return last.at[entry].set(tokens, mode="drop", wrap_negative_indices=False)
 
     return jax.vmap(place)(entry)
 
