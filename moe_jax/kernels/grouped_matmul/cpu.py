@@ -131,24 +131,24 @@ def _backward(activation: Activation, max_rows: int, residuals: Any, dy: Array) 
                 ),
             )
 
-        def store(stack: Array, one: Array, like: Array) -> Array:
-            return update_rows(stack, as_bits(one, like.dtype)[None], visit.expert)
+        def store(stack: Array, one: Array) -> Array:
+            bits = as_bits(stack, stack.dtype), as_bits(one, stack.dtype)[None]
+            return update_rows(*bits, visit.expert).view(stack.dtype)
 
         dx, dweights, dstacks = carry
         trained = None if is_frozen else own_matrices, own
         zeros = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), trained)
         dx, dweights, dexpert = visit.over_tiles(run_tile, (dx, dweights, zeros))
-        return dx, dweights, jax.tree.map(store, dstacks, dexpert, stacks)
+        return dx, dweights, jax.tree.map(store, dstacks, dexpert)
 
     stacks = None if is_frozen else matrices, extras
     start = (
         jnp.zeros_like(x, jnp.float32),
         jnp.zeros_like(weights.ravel()),
-        jax.tree.map(lambda w: as_bits(jnp.zeros_like(w), w.dtype), stacks),
+        jax.tree.map(jnp.zeros_like, stacks),
     )
     heights = tile_heights(max_rows, matrices.up.shape)
     dx, dweights, dstacks = over_experts(schedule, heights, run_expert, start)
-    dstacks = jax.tree.map(lambda bits, w: bits.view(w.dtype), dstacks, stacks)
     return dx.astype(x.dtype), None, dweights.reshape(weights.shape), *dstacks, None
 
 
