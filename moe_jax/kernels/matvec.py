@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from moe_jax._compat import is_tracing
 from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.fusion import materialized
@@ -31,6 +32,12 @@ def suits_matvec(rows: int, shape: Sequence[int]) -> bool:
     inputs, outputs = shape[-2:]
     is_large = inputs * outputs >= SMALLEST_MATRIX and inputs % TERMS == 0
     return rows <= MOST_ROWS and is_large and device_class() == "cpu" and not is_batch_invariant()
+
+
+def compiler_options() -> dict[str, int]:
+    """For a program that is mostly `matvec`: AVX-512, if any. An inner `jit` takes none."""
+    is_free = device_class() == "cpu" and not is_tracing()
+    return {"xla_cpu_prefer_vector_width": 512} if is_free else {}
 
 
 def matvec(

@@ -1,6 +1,7 @@
 """The one way from a caller's arrays to a device's own tokens, and back."""
 
 import dataclasses
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -70,6 +71,7 @@ def run_sharded(
     shared: Mapping[str, Any] = {},
     by_device: Mapping[str, Any] = {},
     donated: Mapping[str, Any] = {},
+    compiler_options: Mapping[str, Any] = {},
     **static: Any,
 ) -> Results:
     """Compiles `function(module, ctx, **inputs)` and runs it on each device's part.
@@ -89,12 +91,16 @@ def run_sharded(
         by_sequence = {**by_sequence, "keys": keys}
     whole = {**whole, "segment_ids": checked_segment_ids(segment_ids, like.shape[:2])}
     call = _Call(function, tuple(static.items()), layout, like.shape, _spec_of(like, layout.mesh))
-    return _run(
+    return _compiled(**compiler_options)(
         call, module, *map(dict, (whole, by_token, by_sequence, shared, by_device, donated))
     )
 
 
-@partial(jax.jit, static_argnums=0, donate_argnums=7)
+@functools.cache
+def _compiled(**options: Any) -> Callable[..., Results]:
+    return jax.jit(_run, static_argnums=0, donate_argnums=7, compiler_options=options)
+
+
 def _run(call: _Call, module: Any, *arrays: Any) -> Results:
     if isinstance(module, Flattened):
         module = jax.tree.unflatten(module.structure, module.leaves)

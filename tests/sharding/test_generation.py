@@ -38,14 +38,14 @@ def on_one_device():
 @pytest.fixture
 def decoding_loops(monkeypatch):
     """The arguments of each call of the decoding loop, as shapes."""
-    calls, run = [], shard_map._run
+    calls, compiled = [], shard_map._compiled
 
-    def spy(call, *args):
+    def spy(run, call, *args):
         if call.function.__name__ == "_decode":
             calls.append(functools.cache(run.lower(call, *args).compile))
         return run(call, *args)
 
-    monkeypatch.setattr(shard_map, "_run", spy)
+    monkeypatch.setattr(shard_map, "_compiled", lambda **x: functools.partial(spy, compiled(**x)))
     return calls
 
 

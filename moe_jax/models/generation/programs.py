@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from moe_jax.invariance import batch_invariantly
 from moe_jax.kernels.common import round_up
+from moe_jax.kernels.matvec import compiler_options
 from moe_jax.manual_axes import max_over, vary
 from moe_jax.models.decoder import Decoder
 from moe_jax.models.generation.results import Generation, empty_generation, no_selections
@@ -100,6 +101,7 @@ class Programs:
                 "until": np.array([steps, endings], np.int32),
             },
             donated={"rows": rows},
+            compiler_options={} if self.layout.invariant else compiler_options(),
             key_type=self.key_type,
             room=room,
             record=self.record,
