@@ -23,7 +23,7 @@ EXACT = {
     *("dynamic_update_slice", "scatter", "scatter-max", "scatter-min"),
     *("all_gather", "all_gather_invariant", "all_to_all", "ragged_all_to_all", "ppermute"),
     *("copy", "name", "stop_gradient", "optimization_barrier", "pvary", "sharding_constraint"),
-    *("restrict_autodiff", "materialize"),
+    "restrict_autodiff",
 }
 """They move, compare or choose, and round nothing."""
 LEFT_TO_THE_CALLER = {"scatter-add", "psum", "psum_invariant"}

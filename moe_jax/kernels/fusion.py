@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+from moe_jax.invariance import is_batch_invariant
 from moe_jax.kernels.devices import device_class
 
 Tree = TypeVar("Tree")
@@ -21,7 +22,9 @@ Tree = TypeVar("Tree")
 
 def materialized(tree: Tree) -> Tree:
     """The same arrays. A CPU computes each once and stores it, and likewise its gradient."""
-    return jax.tree.map(_materialize.bind, tree) if device_class() == "cpu" else tree
+    if device_class() != "cpu" or is_batch_invariant():  # It would change one token's bits.
+        return tree
+    return jax.tree.map(_materialize.bind, tree)
 
 
 _identity = jax.jit(lax.optimization_barrier)
