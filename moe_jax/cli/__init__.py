@@ -18,7 +18,7 @@ from moe_jax.cli.generate import generate_command
 from moe_jax.cli.harness import harness_command
 from moe_jax.cli.plan import plan_command
 from moe_jax.cli.report import report_command
-from moe_jax.cli.startup import collect_garbage_rarely
+from moe_jax.cli.startup import collect_garbage_rarely, failing_without_teardown
 from moe_jax.cli.train import train_command
 from moe_jax.without_torch import declare_torch_unneeded
 
@@ -47,4 +47,5 @@ def main() -> None:
     if sys.argv[1:2] != ["harness"]:  # Some of its tasks score with transformers' models.
         declare_torch_unneeded()
     collect_garbage_rarely()
-    app(prog_name="moe-jax")
+    with failing_without_teardown():
+        app(prog_name="moe-jax")
