@@ -1,9 +1,9 @@
 """Settings for the whole process, which a command may make and the library may not."""
 
-import atexit
 import contextlib
 import gc
 import importlib
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -21,23 +21,21 @@ def collect_garbage_rarely() -> None:
 
 @contextlib.contextmanager
 def failing_without_teardown() -> Iterator[None]:
-    """Among several hosts, a failed save leaves threads that would abort Python's teardown."""
-    status = None
+    """When one host's save fails, another's thread goes on, and waits for it in vain.
 
-    @atexit.register  # Before JAX's own, so that it runs after the hosts have parted.
-    def leave() -> None:
-        if status:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(status)
-
+    Python's teardown would close that thread's connections under it, and then abort.
+    """
     try:
         yield
     except SystemExit as ending:
         jax = sys.modules.get("jax")
-        if jax and jax.distributed.is_initialized() and isinstance(ending.code, int):
-            status = ending.code
-        raise
+        if not (jax and jax.distributed.is_initialized() and ending.code):
+            raise
+        logging.disable()  # The cause has been given.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        jax.distributed.shutdown()
+        os._exit(ending.code if isinstance(ending.code, int) else 1)
 
 
 def import_bare_tensorboard() -> None:

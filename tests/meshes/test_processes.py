@@ -4,11 +4,12 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 
-from moe_jax.train.run_folder.saved_steps import saved_steps
+from moe_jax.train.run_folder.saved_steps import RECORD, saved_steps
 from tests.helpers import assert_close
 from tests.survival.processes import size_of, wait_for
 from tests.train.common import TEXT, TINY, metrics, run, weights
@@ -42,9 +43,13 @@ def finish(*processes):
             process.kill()
 
 
-def start_two_hosts(*arguments, second=(), delay=0):
+def free_address():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        hosts = "--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", 2
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def start_two_hosts(*arguments, second=(), delay=0):
+    hosts = "--coordinator", free_address(), "--processes", 2
     first = start("train", *arguments, *hosts, "--process-id", 0)
     time.sleep(delay)
     return first, start("train", *arguments, *second, *hosts, "--process-id", 1)
@@ -96,7 +101,17 @@ def test_a_signal_to_one_host_saves_and_stops_both(data, tmp_path):
 
 
 def test_a_save_that_fails_on_one_host_stops_both(data, bucket, bucket_server):
-    bucket_server.before = lambda method, name: 403 if "ocdbt.process_1/" in name else None
+    has_failed = threading.Event()
+
+    def refuse_the_second_host(method, name):
+        if "ocdbt.process_1/" in name:
+            has_failed.set()
+            return 403
+        if has_failed.is_set() and name.endswith(RECORD):
+            time.sleep(0.05)  # The first host is still saving when the run ends.
+        return None
+
+    bucket_server.before = refuse_the_second_host
     keys = "train.steps=1000000", "train.checkpoint_every=0", "train.checkpoint_minutes=0.001"
     mesh = "model.num_layers=1", "mesh.expert=2", "--simulate"
     for said, code in two_hosts(*TINY, *mesh, data, *keys, "--out", bucket):
@@ -104,6 +119,25 @@ def test_a_save_that_fails_on_one_host_stops_both(data, bucket, bucket_server):
         assert "could not be written" in said
         assert "Traceback" not in said
     assert not saved_steps(bucket / "checkpoints")
+
+
+FAILING_HOST = """
+import atexit, sys
+from moe_jax.cli.startup import failing_without_teardown
+from moe_jax.train.hosts import connect
+
+with failing_without_teardown():
+    connect(sys.argv[1], 1, 0)
+    atexit.register(print, "torn down")
+    print("said", end="")
+    sys.exit(3)
+"""
+
+
+def test_a_host_that_fails_tears_nothing_down_under_its_threads():
+    command = [sys.executable, "-c", FAILING_HOST, free_address()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert (done.returncode, done.stdout) == (3, "said"), done.stderr
 
 
 @pytest.mark.parametrize(
