@@ -34,6 +34,16 @@ def einsum(spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(f"{natural}->{result}", y)
 
 
+def batched_product(a: Float[Array, "b g m k"], b: Float[Array, "b g k n"]) -> Array:
+    """As `einsum`, but bfloat16 stays narrow on a CPU too.
+
+    If a transposition made `a`, it must be `materialized`: jax 0.10 would fold that in, and fail.
+    """
+    if is_batch_invariant() or min(*a.shape[-2:], b.shape[-1]) < 16:
+        return einsum("bgmk,bgkn->bgmn", a, b)
+    return jnp.einsum("bgmk,bgkn->bgmn", a, b, preferred_element_type=jnp.float32)
+
+
 def outer_product(
     left: Float[Array, "rows a"], right: Float[Array, "rows b"]
 ) -> Float[Array, "a b"]:

@@ -20,9 +20,8 @@ class ZeroCenteredRMSNorm(RMSNorm):
     def __init__(self, width: int, init: Init) -> None:
         self.gain, self.eps = nnx.Param(jnp.zeros(width, init.param_dtype)), init.norm_eps
 
-    def __call__(self, x: Array, factor: Array | float = 1.0) -> Array:
-        scale = 1 + self.gain[...].astype(jnp.float32)
-        return (rms_normalize(x, self.eps / factor**2) * scale).astype(x.dtype)
+    def _scale(self) -> Array:
+        return 1 + self.gain[...].astype(jnp.float32)
 
 
 class LayerNorm(RMSNorm):

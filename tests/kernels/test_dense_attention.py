@@ -41,6 +41,27 @@ def test_packing_and_padding_equal_the_reference():
     assert not actual[0][segment_ids == 0].any()
 
 
+@pytest.mark.parametrize("length", [64, 200])
+def test_bfloat16_with_transposed_operands_and_constant_spans(length):
+    # With one block XLA removes the loops, and then sees the transpositions beside the matmuls.
+    def attend(implementation, dtype, *qkv):
+        qkv = (x.astype(dtype).transpose(0, 3, 1, 2) for x in qkv)
+        span = Span(0, np.arange(length) + 1)
+        return dense_attention(*qkv, span, implementation=implementation).astype(jnp.float32)
+
+    qkv = [normal(i, 2, 2, 16, length).astype(jnp.bfloat16).astype(jnp.float32) for i in range(3)]
+    actual = value_and_grads(partial(attend, None, jnp.bfloat16), *qkv)
+    expected = value_and_grads(partial(attend, "reference", jnp.float32), *qkv)
+    chex.assert_trees_all_close(actual, expected, atol=0.05)
+
+
+def test_a_window_that_sizes_the_blocks_changes_no_result():
+    stop = np.arange(700) + 1
+    attend = partial(dense_attention, span=Span(stop - 150, stop), causal=Causal(150, None))
+    expected = value_and_grads(partial(attend, implementation="reference"), *inputs(700))
+    assert_close(value_and_grads(attend, *inputs(700)), expected)
+
+
 def test_memory_is_linear_in_the_length():
     def measure(length):
         def loss(q, k, v):

@@ -75,7 +75,7 @@ def dense_attention(
         if kernel is None and cached:
             return cache.attend(qkv[0], *cached, span, sink, scale)
         if kernel is None:
-            return xla.attend(qkv[0], qkv[1], qkv[2], span, sink, scale)
+            return xla.attend(qkv[0], qkv[1], qkv[2], span, sink, scale, causal and causal.window)
         kernel.require_dtype(queries.dtype)
         return kernel.attend(qkv, span, sink, scale, causal)
 

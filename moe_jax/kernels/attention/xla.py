@@ -19,9 +19,11 @@ from moe_jax.kernels.chunks import (
     slice_rows,
 )
 from moe_jax.kernels.common import pad_axis, round_up
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.document_blocks import KEY_BLOCK, DocumentBlock, over_document_blocks
+from moe_jax.kernels.fusion import materialized
 from moe_jax.kernels.in_place import Slots
-from moe_jax.kernels.matmuls import einsum
+from moe_jax.kernels.matmuls import batched_product, einsum
 from moe_jax.kernels.tags import tag
 
 
@@ -37,63 +39,74 @@ def _forward(
     span: Span | Masked,
     sink: Array | None,
     scale: float,
+    window: int | None,
 ) -> tuple[Array, Any]:
-    groups, block = keys.shape[2], block_size(keys.shape[1])
-    all_keys, all_values = _by_head(keys, block), _by_head(values, block)
+    """A `window`, where the spans keep to one, only sizes the blocks."""
+    groups, block = keys.shape[2], block_size(keys.shape[1], window)
+    blocks = _in_blocks(keys, block).mT, _in_blocks(values, block)
 
     def attend_chunk(_: None, __: Array, chunk: Any) -> tuple[None, Any]:
-        q, span = fold_heads(chunk[0], groups), chunk[1]
+        q, span = materialized(fold_heads(chunk[0], groups)), chunk[1]
 
         def add_block(start: Array, softmax: RunningSoftmax) -> RunningSoftmax:
-            k, v = (slice_rows(x, start, block, axis=2) for x in (all_keys, all_values))
-            return add_keys(softmax, q, k, v, span.mask(start, block), scale)
+            k_t, v = (slice_rows(x, start // block, 1, axis=0)[0] for x in blocks)
+            logits = _masked(batched_product(q, k_t) * scale, span.mask(start, block))
+            return softmax.add(logits, lambda weights: batched_product(weights.astype(v.dtype), v))
 
         softmax = span.over_blocks(block, add_block, no_keys_yet(chunk[0], values, sink))
         results = softmax.output.astype(q.dtype), softmax.log_mass
         return None, tuple(unfold_heads(x, queries.shape[2]) for x in results)
 
-    chunk_size = block_size(queries.shape[1])
+    chunk_size = block_size(queries.shape[1], window)
     _, (output, log_mass) = over_chunks(attend_chunk, None, (queries, span), chunk_size)
     output, log_mass = tag((output, log_mass), "attention")
     return output, (queries, keys, values, span, sink, output, log_mass)
 
 
-def _backward(scale: float, residuals: Any, doutput: Array) -> tuple[Any, ...]:
+def _backward(scale: float, window: int | None, residuals: Any, doutput: Array) -> tuple[Any, ...]:
+    """`x_t` is `x` transposed. A CPU's matmul is slow on an operand that it must transpose."""
     queries, keys, values, span, sink, output, log_mass = residuals
-    groups, block = keys.shape[2], block_size(keys.shape[1])
-    all_keys, all_values = _by_head(keys, block), _by_head(values, block)
-    baseline = jnp.sum(output.astype(jnp.float32) * doutput, axis=-1, keepdims=True)
+    groups, block = keys.shape[2], block_size(keys.shape[1], window)
+    key_blocks = _in_blocks(keys, block)
+    blocks = key_blocks, key_blocks.mT, _in_blocks(values, block).mT
+    rows, drows = (x.reshape(-1, x.shape[3]) for x in (output, doutput))  # A CPU sums them faster.
+    baseline = (rows.astype(jnp.float32) * drows).sum(-1).reshape(log_mass.shape)
 
-    def pull_back_chunk(dkv: Any, _: Array, chunk: Any) -> tuple[Any, Array]:
+    def pull_back_chunk(dkv_t: Any, _: Array, chunk: Any) -> tuple[Any, Array]:
         span, (q, dout, log_mass, baseline) = chunk[0], (fold_heads(x, groups) for x in chunk[1:])
+        q, q_t, dout, dout_t = materialized((q, q.mT, dout, dout.mT))
 
         def add_block(start: Array, state: Any) -> Any:
-            dq, dkeys, dvalues = state
-            k, v = (slice_rows(x, start, block, axis=2) for x in (all_keys, all_values))
-            probabilities = jnp.exp(_logits(q, k, span.mask(start, block), scale) - log_mass)
-            dlogits = probabilities * (einsum("bgqd,bgkd->bgqk", dout, v) - baseline) * scale
+            (dq, dkeys_t, dvalues_t), index = state, start // block
+            k, k_t, v_t = (slice_rows(x, index, 1, axis=0)[0] for x in blocks)
+            logits = _masked(batched_product(q, k_t) * scale, span.mask(start, block))
+            probabilities = jnp.exp(logits - log_mass)
+            dlogits = probabilities * (batched_product(dout, v_t) - baseline) * scale
             probabilities, dlogits = probabilities.astype(q.dtype), dlogits.astype(q.dtype)
             return (
-                dq + einsum("bgqk,bgkd->bgqd", dlogits, k),
-                add_rows(dkeys, start, einsum("bgqk,bgqd->bgkd", dlogits, q), axis=2),
-                add_rows(dvalues, start, einsum("bgqk,bgqd->bgkd", probabilities, dout), axis=2),
+                dq + batched_product(dlogits, k),
+                add_rows(dkeys_t, index, batched_product(q_t, dlogits)[None], axis=0),
+                add_rows(dvalues_t, index, batched_product(dout_t, probabilities)[None], axis=0),
             )
 
-        dq, *dkv = span.over_blocks(block, add_block, (jnp.zeros_like(q, jnp.float32), *dkv))
-        return dkv, unfold_heads(dq.astype(q.dtype), queries.shape[2])
+        dq, *dkv_t = span.over_blocks(block, add_block, (jnp.zeros_like(q, jnp.float32), *dkv_t))
+        return dkv_t, unfold_heads(dq.astype(q.dtype), queries.shape[2])
 
-    dkv, dqueries = over_chunks(
+    dkv_t, dqueries = over_chunks(
         pull_back_chunk,
-        [jnp.zeros_like(x, jnp.float32) for x in (all_keys, all_values)],
+        [jnp.zeros_like(x, jnp.float32) for x in blocks[1:]],
         (span, queries, doutput, log_mass, baseline),
-        block_size(queries.shape[1]),
+        block_size(queries.shape[1], window),
     )
-    dkeys, dvalues = (x.swapaxes(1, 2)[:, : keys.shape[1]].astype(keys.dtype) for x in dkv)
+    dkeys, dvalues = (
+        rearrange(x, "n b g d k -> b (n k) g d")[:, : keys.shape[1]].astype(keys.dtype)
+        for x in dkv_t
+    )
     dsink = None if sink is None else -(jnp.exp(sink[:, None] - log_mass) * baseline).sum((0, 1, 3))
     return dqueries, dkeys, dvalues, None, dsink
 
 
-attend = with_backward_pass(_forward, _backward, static_argnums=(5,))
+attend = with_backward_pass(_forward, _backward, static_argnums=(5, 6))
 
 
 def attend_invariantly(
@@ -115,8 +128,11 @@ def attend_invariantly(
     return over_chunks(attend_chunk, None, (queries, span, origin), chunk)[1]
 
 
-def block_size(length: int) -> int:
-    return even_chunk(length, 128 if length <= 512 else 256 if length <= 1024 else 512)
+def block_size(length: int, window: int | None = None) -> int:
+    most = 128 if length <= 512 else 256 if length <= 1024 else 512
+    if window and device_class() == "cpu":  # A band wastes as many keys as its blocks are long.
+        most = min(most, max(window // 2, 128))
+    return length if length <= most else round_up(even_chunk(length, most), 16)
 
 
 def no_keys_yet(queries: Array, values: Array | Slots, sink: Array | None) -> RunningSoftmax:
@@ -133,19 +149,20 @@ def no_keys_yet(queries: Array, values: Array | Slots, sink: Array | None) -> Ru
 def add_keys(
     softmax: RunningSoftmax, q: Array, k: Array, v: Array, mask: Array, scale: float
 ) -> RunningSoftmax:
-    logits = _logits(q, k, mask, scale)
+    logits = _masked(einsum("bgqd,bgkd->bgqk", q, k) * scale, mask)
     return softmax.add(
         logits, lambda weights: einsum("bgqk,bgkd->bgqd", weights.astype(v.dtype), v)
     )
 
 
-def _logits(q: Array, k: Array, mask: Array, scale: float) -> Array:
-    mask = jnp.repeat(mask, q.shape[2] // mask.shape[1], axis=1)
-    return jnp.where(mask[:, None], einsum("bgqd,bgkd->bgqk", q, k) * scale, MASKED)
+def _masked(logits: Array, mask: Array) -> Array:
+    mask = jnp.repeat(mask, logits.shape[2] // mask.shape[1], axis=1)
+    return jnp.where(mask[:, None], logits, MASKED)
 
 
-def _by_head(x: Array, block: int) -> Array:
-    return pad_axis(x, 1, round_up(x.shape[1], block)).swapaxes(1, 2)
+def _in_blocks(x: Array, block: int) -> Array:
+    x = pad_axis(x, 1, round_up(x.shape[1], block))
+    return rearrange(x, "b (n k) g d -> n b g k d", k=block)
 
 
 def fold_heads(x: Array, groups: int) -> Array:

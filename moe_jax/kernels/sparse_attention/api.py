@@ -132,7 +132,7 @@ def _attend_with_mask(
     support: Any = as_support(indices, keys.shape[1])
     masked = Masked(support.bounds, dense_mask(support, flash.padded_length(keys.shape[1])))
     operands = queries, keys.astype(queries.dtype), values.astype(queries.dtype), masked
-    return flash.attend(*vary_together((*operands, _finite(sink))), scale)
+    return flash.attend(*vary_together((*operands, _finite(sink))), scale, None)
 
 
 def _finite(sink: Array) -> Array:
