@@ -101,16 +101,20 @@ def load_pretrained(
     _check_tensors(source, plan, tensors)
     shardings = jax.tree.leaves(weight_shardings(state, axes), is_quantized)
     leaves = [leaf for leaf, _ in plan]
-    factors = read_factors(adapter, leaves, family, config) if adapter else [None] * len(plan)
-    # What has no place for an adapter, such as a router, is merged in any case.
-    is_merged = [merge or not slot.takes_adapter for slot in slots_of(abstract)]
-    merging = [pair if now else None for pair, now in zip(factors, is_merged, strict=True)]
+    merging: list[Any] = [None] * len(plan)
+    if adapter:
+        factors = read_factors(adapter, leaves, family, config)
+        # What has no place for an adapter, such as a router, is merged in any case.
+        pairs = list(zip(factors, slots_of(abstract), strict=True))
+        merging = [x if merge or not slot.takes_adapter else None for x, slot in pairs]
+        attached = [None if merge or not slot.takes_adapter else x for x, slot in pairs]
     arrays = [
         read_array(leaf, sources, sharding, tensors, config.router, pair)
         for (leaf, sources), sharding, pair in zip(plan, shardings, merging, strict=True)
     ]
     model = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state, is_quantized), arrays))
-    attach(model, leaves, [None if now else x for x, now in zip(factors, is_merged, strict=True)])
+    if adapter:
+        attach(model, leaves, attached)
     model.eval()
     is_base = not (adapter and (replaced or any(merging)))
     model.origin = Origin(

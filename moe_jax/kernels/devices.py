@@ -2,10 +2,12 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import backend
 
 
@@ -75,3 +77,13 @@ def widened_for_loop(x: jax.Array) -> jax.Array:
     On a CPU, jax 0.10 rewrites a whole bfloat16 stack at each step, which takes quadratic time.
     """
     return x.astype("float32") if x.dtype == "bfloat16" and device_class() == "cpu" else x
+
+
+def by_token(function: Callable[..., jax.Array], x: jax.Array, *others: Any) -> jax.Array:
+    """`function(x, *others)`, which treats each token alone. The others are like `x`, or scalars.
+
+    On a CPU, jax 0.10 takes several times as long over a sum that has a batch of one.
+    """
+    if x.ndim < 3 or len(x) > 1 or device_class() != "cpu":
+        return function(x, *others)
+    return function(x[0], *(y[0] if jnp.ndim(y) == x.ndim else y for y in others))[None]

@@ -5,7 +5,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from moe_jax.kernels.devices import device_class
+from moe_jax.kernels.devices import by_token
 from moe_jax.kernels.fp8 import Fp8
 from moe_jax.kernels.matmuls import project
 from moe_jax.kernels.tags import tag
@@ -69,11 +69,11 @@ class RMSNorm(nnx.Module):
         self, x: Float[Array, "*tokens width"], factor: Float[Array, "*tokens 1"] | float = 1.0
     ) -> Float[Array, "*tokens width"]:
         """The norm of `factor * x`. A positive factor matters only beside `eps`."""
-        wide, eps = x.astype(jnp.float32), self.eps / factor**2
-        if device_class() == "cpu":  # After an axis of one, jax 0.10 sums several times slower.
-            wide = wide.reshape(-1, x.shape[-1])
-            eps = jnp.broadcast_to(eps, (*x.shape[:-1], 1)).reshape(-1, 1)
-        return (wide * inverse_rms(wide, eps) * self._scale()).astype(x.dtype).reshape(x.shape)
+        return by_token(self._normed, x, self.eps / factor**2)
+
+    def _normed(self, x: Array, eps: float | Array) -> Array:
+        wide = x.astype(jnp.float32)
+        return (wide * inverse_rms(wide, eps) * self._scale()).astype(x.dtype)
 
     def _scale(self) -> Array:
         return self.gain[...]

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from moe_jax._compat import standard_promotion
+from moe_jax.kernels.devices import by_token
 from moe_jax.kernels.matmuls import exact_project, project
 
 
@@ -67,7 +68,7 @@ class Score(NamedTuple):
 
 
 SCORES = {
-    "softmax": Score(jax.nn.softmax, within_0_and_1=True, keeps_order=True),
+    "softmax": Score(partial(by_token, jax.nn.softmax), within_0_and_1=True, keeps_order=True),
     "sigmoid": Score(jax.nn.sigmoid, within_0_and_1=True, keeps_order=True),
     "sqrtsoftplus": Score(sqrt_softplus, keeps_order=True),
     "relu": Score(jax.nn.relu),

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool
 from moe_jax.kernels.attention import xla
 from moe_jax.kernels.chunks import MASKED, RunningSoftmax, Span, over_chunks
 from moe_jax.kernels.devices import device_class
+from moe_jax.kernels.fusion import materialized
 from moe_jax.kernels.in_place import Slots
 from moe_jax.kernels.matmuls import einsum
 
@@ -48,11 +49,12 @@ def attend(
 
     def attend_chunk(_: None, __: Array, chunk: Any) -> tuple[None, Array]:
         own, span = chunk
+        q = materialized(xla.fold_heads(own, groups))
 
         def add_block(start: Array, softmax: RunningSoftmax) -> RunningSoftmax:
             first, mask = _within(capacity, span, start, block)
             k, v = (x.block(first, block).swapaxes(1, 2).astype(own.dtype) for x in (keys, values))
-            return xla.add_keys(softmax, xla.fold_heads(own, groups), k, v, mask, scale)
+            return xla.add_keys(softmax, q, k.mT, v, mask, scale)
 
         softmax = span.over_blocks(block, add_block, xla.no_keys_yet(own, values, sink))
         return None, xla.unfold_heads(softmax.output.astype(own.dtype), heads)

@@ -19,11 +19,11 @@ from moe_jax.kernels.chunks import (
     slice_rows,
 )
 from moe_jax.kernels.common import pad_axis, round_up
-from moe_jax.kernels.devices import device_class
+from moe_jax.kernels.devices import by_token, device_class
 from moe_jax.kernels.document_blocks import KEY_BLOCK, DocumentBlock, over_document_blocks
 from moe_jax.kernels.fusion import materialized
 from moe_jax.kernels.in_place import Slots
-from moe_jax.kernels.matmuls import batched_product, einsum
+from moe_jax.kernels.matmuls import batched_product
 from moe_jax.kernels.tags import tag
 
 
@@ -50,8 +50,7 @@ def _forward(
 
         def add_block(start: Array, softmax: RunningSoftmax) -> RunningSoftmax:
             k_t, v = (slice_rows(x, start // block, 1, axis=0)[0] for x in blocks)
-            logits = _masked(batched_product(q, k_t) * scale, span.mask(start, block))
-            return softmax.add(logits, lambda weights: batched_product(weights.astype(v.dtype), v))
+            return add_keys(softmax, q, k_t, v, span.mask(start, block), scale)
 
         softmax = span.over_blocks(block, add_block, no_keys_yet(chunk[0], values, sink))
         results = softmax.output.astype(q.dtype), softmax.log_mass
@@ -69,8 +68,9 @@ def _backward(scale: float, window: int | None, residuals: Any, doutput: Array) 
     groups, block = keys.shape[2], block_size(keys.shape[1], window)
     key_blocks = _in_blocks(keys, block)
     blocks = key_blocks, key_blocks.mT, _in_blocks(values, block).mT
-    rows, drows = (x.reshape(-1, x.shape[3]) for x in (output, doutput))  # A CPU sums them faster.
-    baseline = (rows.astype(jnp.float32) * drows).sum(-1).reshape(log_mass.shape)
+    baseline = by_token(
+        lambda y, dy: jnp.sum(y.astype(jnp.float32) * dy, axis=-1, keepdims=True), output, doutput
+    )
 
     def pull_back_chunk(dkv_t: Any, _: Array, chunk: Any) -> tuple[Any, Array]:
         span, (q, dout, log_mass, baseline) = chunk[0], (fold_heads(x, groups) for x in chunk[1:])
@@ -79,8 +79,7 @@ def _backward(scale: float, window: int | None, residuals: Any, doutput: Array) 
         def add_block(start: Array, state: Any) -> Any:
             (dq, dkeys_t, dvalues_t), index = state, start // block
             k, k_t, v_t = (slice_rows(x, index, 1, axis=0)[0] for x in blocks)
-            logits = _masked(batched_product(q, k_t) * scale, span.mask(start, block))
-            probabilities = jnp.exp(logits - log_mass)
+            probabilities = jnp.exp(_logits(q, k_t, span.mask(start, block), scale) - log_mass)
             dlogits = probabilities * (batched_product(dout, v_t) - baseline) * scale
             probabilities, dlogits = probabilities.astype(q.dtype), dlogits.astype(q.dtype)
             return (
@@ -116,7 +115,7 @@ def attend_invariantly(
 
     def add_block(q: Array, block: DocumentBlock, softmax: RunningSoftmax) -> RunningSoftmax:
         k, v = (block.read(x).swapaxes(1, 2) for x in (keys, values))
-        return add_keys(softmax, q, k, v, block.mask, scale)
+        return add_keys(softmax, q, k.mT, v, block.mask, scale)
 
     def attend_chunk(_: None, __: Array, chunk: Any) -> tuple[None, Array]:
         own, span, origin = chunk
@@ -147,17 +146,15 @@ def no_keys_yet(queries: Array, values: Array | Slots, sink: Array | None) -> Ru
 
 
 def add_keys(
-    softmax: RunningSoftmax, q: Array, k: Array, v: Array, mask: Array, scale: float
+    softmax: RunningSoftmax, q: Array, k_t: Array, v: Array, mask: Array, scale: float
 ) -> RunningSoftmax:
-    logits = _masked(einsum("bgqd,bgkd->bgqk", q, k) * scale, mask)
-    return softmax.add(
-        logits, lambda weights: einsum("bgqk,bgkd->bgqd", weights.astype(v.dtype), v)
-    )
+    logits = _logits(q, k_t, mask, scale)
+    return softmax.add(logits, lambda weights: batched_product(weights.astype(v.dtype), v))
 
 
-def _masked(logits: Array, mask: Array) -> Array:
-    mask = jnp.repeat(mask, logits.shape[2] // mask.shape[1], axis=1)
-    return jnp.where(mask[:, None], logits, MASKED)
+def _logits(q: Array, k_t: Array, mask: Array, scale: float) -> Array:
+    mask = jnp.repeat(mask, q.shape[2] // mask.shape[1], axis=1)
+    return jnp.where(mask[:, None], batched_product(q, k_t) * scale, MASKED)
 
 
 def _in_blocks(x: Array, block: int) -> Array:
