@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax.errors import require
 from moe_jax.kernels.autodiff import forward_mode_only
 from moe_jax.kernels.common import ceil_div, pad_axis
-from moe_jax.kernels.devices import device_class, widened_for_loop
+from moe_jax.kernels.devices import by_token, device_class, widened_for_loop
 from moe_jax.manual_axes import vary_like
 
 Carry = TypeVar("Carry")
@@ -94,6 +94,11 @@ class RunningSoftmax(NamedTuple):
     @property
     def log_mass(self) -> Float[Array, "*queries 1"]:
         return self.top + jnp.log(jnp.maximum(self.mass, 1e-30))
+
+
+def find_baseline(output: Float[Array, "*queries d"], doutput: Array) -> Float[Array, "*queries"]:
+    """The mean of the probabilities' gradients, which the softmax subtracts from each."""
+    return by_token(lambda y, dy: jnp.sum(y.astype(jnp.float32) * dy, axis=-1), output, doutput)
 
 
 def even_chunk(length: int, at_most: int) -> int:

@@ -15,11 +15,12 @@ from moe_jax.kernels.chunks import (
     Span,
     add_rows,
     even_chunk,
+    find_baseline,
     over_chunks,
     slice_rows,
 )
 from moe_jax.kernels.common import pad_axis, round_up
-from moe_jax.kernels.devices import by_token, device_class
+from moe_jax.kernels.devices import device_class
 from moe_jax.kernels.document_blocks import KEY_BLOCK, DocumentBlock, over_document_blocks
 from moe_jax.kernels.fusion import materialized
 from moe_jax.kernels.in_place import Slots
@@ -68,9 +69,7 @@ def _backward(scale: float, window: int | None, residuals: Any, doutput: Array) 
     groups, block = keys.shape[2], block_size(keys.shape[1], window)
     key_blocks = _in_blocks(keys, block)
     blocks = key_blocks, key_blocks.mT, _in_blocks(values, block).mT
-    baseline = by_token(
-        lambda y, dy: jnp.sum(y.astype(jnp.float32) * dy, axis=-1, keepdims=True), output, doutput
-    )
+    baseline = find_baseline(output, doutput)[..., None]
 
     def pull_back_chunk(dkv_t: Any, _: Array, chunk: Any) -> tuple[Any, Array]:
         span, (q, dout, log_mass, baseline) = chunk[0], (fold_heads(x, groups) for x in chunk[1:])

@@ -118,6 +118,8 @@ def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
         return 8, 32
     if d_model * d_expert <= 2**15:  # Small matmuls gain less than more heights cost to compile.
         return (round_up(ceil_div(load, 2), 32),)
+    if load <= 16:
+        return (8, 16, 32) if load <= 8 else (16, 32, 32)
     heights = sorted({round_up(math.ceil(load * share), 32) for share in HEIGHTS_PER_MEAN_LOAD})
     return *heights, round_up(heights[-1] * 3 // 8, 32)
 

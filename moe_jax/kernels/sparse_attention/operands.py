@@ -70,11 +70,6 @@ class Passes(Protocol):
         ...
 
 
-def find_baseline(output: Array, doutput: Array) -> PerHead:
-    """The mean of the probabilities' gradients, which the softmax subtracts from each."""
-    return jnp.sum(output.astype(jnp.float32) * doutput, axis=-1)
-
-
 def _forward(operands: Operands, scale: float, passes: Passes) -> tuple[Any, Any]:
     attended = tag(passes.forward(operands, scale), "attention")
     return (attended.output, attended.local_log_mass), (operands, attended)

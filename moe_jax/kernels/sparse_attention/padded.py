@@ -5,9 +5,10 @@ from typing import Any
 
 from jaxtyping import Array
 
+from moe_jax.kernels.chunks import find_baseline
 from moe_jax.kernels.common import Kernel, pad_to_multiples, trim_to
 from moe_jax.kernels.external import without_types
-from moe_jax.kernels.sparse_attention.operands import Attended, Gradients, Operands, find_baseline
+from moe_jax.kernels.sparse_attention.operands import Attended, Gradients, Operands
 
 
 class PaddedPasses(Kernel, abc.ABC):

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from moe_jax.kernels.chunks import MASKED, RunningSoftmax, Span, over_chunks
+from moe_jax.kernels.chunks import MASKED, RunningSoftmax, Span, find_baseline, over_chunks
 from moe_jax.kernels.common import pad_axis, round_up
 from moe_jax.kernels.document_blocks import KEY_BLOCK, over_document_blocks
-from moe_jax.kernels.sparse_attention.operands import Attended, Gradients, Operands, find_baseline
+from moe_jax.kernels.sparse_attention.operands import Attended, Gradients, Operands
 from moe_jax.kernels.support import Block, Gathered, Keys, Tiling, over_support, plan_tiling
 
 

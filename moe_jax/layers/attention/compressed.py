@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from moe_jax.errors import require, require_choice, require_integers
 from moe_jax.invariance import without_invariance
 from moe_jax.kernels.chunks import Span
+from moe_jax.kernels.devices import by_token
 from moe_jax.kernels.fp8 import Fp8
 from moe_jax.kernels.fusion import materialized
 from moe_jax.kernels.indexer import IndexInputs, Teacher
@@ -269,7 +270,8 @@ class CompressedSparseAttention(Layer):
         queries = self.query_up(latent).reshape(*position.shape, -1, self.config.head_dim)
         # Scaled after the rotation, they pass through memory once less.
         turned = self._rotate(queries.astype(jnp.float32), position)
-        return materialized((turned * inverse_rms(queries, self.norm_eps)).astype(latent.dtype))
+        scaled = by_token(lambda x, y: x * inverse_rms(y, self.norm_eps), turned, queries)
+        return materialized(scaled.astype(latent.dtype))
 
     def _attend(
         self, entries: Array | None, queries: Array, window_kv: Array, lengths: Array, attended: Any

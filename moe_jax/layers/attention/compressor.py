@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from moe_jax._compat import standard_promotion
 from moe_jax.kernels.chunks import MASKED, Span
 from moe_jax.kernels.common import ceil_div, take_rows
+from moe_jax.kernels.devices import by_token
 from moe_jax.kernels.fusion import materialized
 from moe_jax.layers.attention.kv_cache import extend_history
 from moe_jax.layers.layer import Init
@@ -145,8 +146,12 @@ class Compressor(nnx.Module):
         in_document = ((first_position[..., None] > 0) | (part == self.groups - 1))[..., None]
         gates, values = jnp.where(in_document, gates, MASKED), jnp.where(in_document, values, 0)
         gates, values = materialized((gates, values))
-        pooled = self.norm(materialized((jax.nn.softmax(gates, axis=2) * values).sum(2)))
+        pooled = self.norm(materialized(by_token(_pooled, gates, values)))
         return self.config.rope.rotate_tail(pooled, first_position, self.config.rope_dim)
+
+
+def _pooled(gates: Array, values: Array) -> Array:
+    return (jax.nn.softmax(gates, axis=-2) * values).sum(-2)
 
 
 def _close_gaps(
