@@ -129,6 +129,14 @@ def test_skew_over_every_tile_height(back_end, dtype):
     chex.assert_type([actual[0], actual[1][2].gate], dtype)
 
 
+@pytest.mark.parametrize(("idle", "d_expert"), [(2, 192), (10, 192), (10, 8)])
+def test_skew_among_experts_with_few_rows(idle, d_expert):
+    loads = [1, 8, 9, 16, 17, 33] + [0] * idle
+    experts = np.random.default_rng(0).permutation(np.repeat(range(len(loads)), loads))
+    operands = experts.reshape(-1, 2), *problem(42, 2, len(loads), 256, d_expert)
+    assert_close(run("cpu", *operands), run("reference", *operands), 2e-5)
+
+
 @pytest.mark.parametrize("back_end", ["cpu", "poisoned", *PALLAS])
 @pytest.mark.parametrize("parts", ["bias", "left right", "bias left right"])
 def test_biases_and_adapters(back_end, parts):

@@ -117,7 +117,7 @@ def tile_heights(assignments: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     if load <= 4:  # Reading the matrices is the whole cost.
         return 8, 32
     if d_model * d_expert <= 2**15:  # Small matmuls gain less than more heights cost to compile.
-        return (round_up(ceil_div(load, 2), 32),)
+        return (16 if load <= 8 else round_up(ceil_div(load, 2), 32),)
     if load <= 16:
         return (8, 16, 32) if load <= 8 else (16, 32, 32)
     heights = sorted({round_up(math.ceil(load * share), 32) for share in HEIGHTS_PER_MEAN_LOAD})
