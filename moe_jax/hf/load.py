@@ -105,9 +105,9 @@ def load_pretrained(
     if adapter:
         factors = read_factors(adapter, leaves, family, config)
         # What has no place for an adapter, such as a router, is merged in any case.
-        pairs = list(zip(factors, slots_of(abstract), strict=True))
-        merging = [x if merge or not slot.takes_adapter else None for x, slot in pairs]
-        attached = [None if merge or not slot.takes_adapter else x for x, slot in pairs]
+        is_merged = [merge or not slot.takes_adapter for slot in slots_of(abstract)]
+        merging = [pair if now else None for pair, now in zip(factors, is_merged, strict=True)]
+        attached = [None if now else pair for pair, now in zip(factors, is_merged, strict=True)]
     arrays = [
         read_array(leaf, sources, sharding, tensors, config.router, pair)
         for (leaf, sources), sharding, pair in zip(plan, shardings, merging, strict=True)

@@ -146,12 +146,13 @@ class Compressor(nnx.Module):
         in_document = ((first_position[..., None] > 0) | (part == self.groups - 1))[..., None]
         gates, values = jnp.where(in_document, gates, MASKED), jnp.where(in_document, values, 0)
         gates, values = materialized((gates, values))
-        pooled = self.norm(materialized(by_token(_pooled, gates, values)))
+        pooled = self.norm(materialized(pool(gates, values)))
         return self.config.rope.rotate_tail(pooled, first_position, self.config.rope_dim)
 
 
-def _pooled(gates: Array, values: Array) -> Array:
-    return (jax.nn.softmax(gates, axis=-2) * values).sum(-2)
+def pool(gates: Array, values: Array) -> Array:
+    """The mean of each entry's [slots, width] values, weighted by a softmax of its gates."""
+    return by_token(lambda g, v: (jax.nn.softmax(g, axis=-2) * v).sum(-2), gates, values)
 
 
 def _close_gaps(

@@ -4,7 +4,6 @@ import dataclasses
 from functools import partial
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,7 +12,7 @@ from jaxtyping import Array
 from moe_jax.errors import InputError, require, require_choice, require_integers
 from moe_jax.kernels.indexer.candidates import select_blocks, select_in_blocks
 from moe_jax.layers.attention.compressed import CompressedSparseAttention, Entries, WindowAndEntries
-from moe_jax.layers.attention.compressor import Compressor
+from moe_jax.layers.attention.compressor import Compressor, pool
 from moe_jax.layers.attention.indexer import IndexerStats, IndexQueries, select
 from moe_jax.layers.layer import Init, Layer, LayerConfig
 from moe_jax.layers.linear import Linear, RMSNorm
@@ -206,7 +205,7 @@ class KeyedCompressor(Compressor):
         return jnp.tile(self.value.in_float32(x), 2)  # A group of one needs no gate of its own.
 
     def _entries(self, values: Array, gates: Array, first_position: Array) -> Array:
-        pooled = self.norm((jax.nn.softmax(gates, axis=2) * values).sum(2))
+        pooled = self.norm(pool(gates, values))
         keys = self.index_norm(self.index_key(lax.stop_gradient(pooled)))
         rotate, width = self.config.rope.rotate_tail, self.config.rope_dim
         return jnp.concatenate([rotate(x, first_position, width) for x in (pooled, keys)], axis=2)
